@@ -1,0 +1,1 @@
+"""One thin file a command. The only place that prints or exits."""

@@ -1,0 +1,72 @@
+"""The `cnewscls` command: finds the subcommand, and turns expected failures into a line and an exit code."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from types import FrameType
+from typing import Any
+
+import click
+
+from cnewscls import __version__
+from cnewscls.errors import CnewsclsError, UsageError
+
+COMMANDS = ("train", "export-onnx", "classify", "evaluate", "predict", "audit", "segment", "info")
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return importlib.import_module(f"cnewscls.cli.{cmd_name.replace('-', '_')}").command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when a reader such as `head` has had enough
+        except (CnewsclsError, OSError) as error:
+            failure = click.ClickException(str(error))
+            failure.exit_code = 2 if isinstance(error, UsageError) else 1  # type: ignore[misc]
+            raise failure from error
+
+
+class StderrHandler(logging.Handler):
+    """Looks stderr up for each line, since a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        sys.stderr.write(f"{prefix}{record.getMessage()}\n")
+
+
+@click.group(cls=Commands, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="cnewscls")
+def cli() -> None:
+    """Train a Chinese news classifier and label big files with it.
+
+    \b
+    Example:
+      cnewscls train --train labelled.csv
+      cnewscls export-onnx
+      cnewscls classify in.parquet out.parquet
+    """
+
+
+def _interrupt(signum: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    logger = logging.getLogger("cnewscls")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(StderrHandler())
+    logger.propagate = False
+    signal.signal(signal.SIGTERM, _interrupt)
+    # The job runs its own threads; a BLAS pool would only spin beside them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    cli(prog_name="cnewscls")

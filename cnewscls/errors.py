@@ -1,0 +1,25 @@
+"""Expected failures. Each message names the place, the cause and the remedy, in a line or two."""
+
+
+class CnewsclsError(Exception):
+    """A failure that the user can act on. The command line prints it and exits with 1."""
+
+
+class UsageError(CnewsclsError):
+    """Options that make no sense. The command line exits with 2."""
+
+
+class InputError(CnewsclsError):
+    """A data file that cannot be read as asked."""
+
+
+class OutputError(CnewsclsError):
+    """A result that cannot be written."""
+
+
+class ModelError(CnewsclsError):
+    """A model folder or segmenter model that is missing, damaged, stale or too new."""
+
+
+class DeviceError(CnewsclsError):
+    """A device that was asked for and does not work."""

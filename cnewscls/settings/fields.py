@@ -1,0 +1,101 @@
+"""Declaring a setting once, with its help and its allowed values."""
+
+import dataclasses
+import difflib
+import functools
+import os
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from cnewscls.errors import UsageError
+
+MODEL_VARIABLE = "CNEWSCLS_MODEL"
+
+
+def default_model() -> str:
+    return os.environ.get(MODEL_VARIABLE) or "model"
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    choices: Sequence[str] | None = None,
+    low: float | None = None,
+    high: float | None = None,
+    flag: str | bool = True,
+    metavar: str | None = None,
+) -> Any:
+    """A dataclass field. `flag` is False for a TOML-only key, or a name other than the field's own."""
+    metadata = {"help": help, "choices": choices, "low": low, "high": high, "flag": flag, "metavar": metavar}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@functools.cache
+def field_types(cls: type) -> dict[str, tuple[type, bool, bool]]:
+    """For each field: its scalar type, whether it is a tuple of those, and whether it may be None."""
+    found = {}
+    for name, hint in typing.get_type_hints(cls).items():
+        optional = isinstance(hint, types.UnionType)
+        if optional:
+            hint = typing.get_args(hint)[0]
+        many = typing.get_origin(hint) is tuple
+        found[name] = (typing.get_args(hint)[0] if many else hint, many, optional)
+    return found
+
+
+def flag_name(field: dataclasses.Field[Any]) -> str:
+    flag = field.metadata["flag"]
+    return flag if isinstance(flag, str) else "--" + field.name.replace("_", "-")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Checks every field's type and range, so flags, TOML files and Python callers get the same errors."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            kind, many, optional = field_types(type(self))[field.name]
+            value = getattr(self, field.name)
+            if value is None and optional:
+                continue
+            if many:
+                values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+                value = tuple(_checked(field, kind, item) for item in values)
+            else:
+                value = _checked(field, kind, value)
+            object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Build from those of `values` that are this class's fields."""
+        return cls(**{name: values[name] for name in field_types(cls) if name in values})
+
+
+def reject_unknown(values: Mapping[str, Any], *classes: type[Settings]) -> None:
+    known = [name for cls in classes for name in field_types(cls)]
+    for name in values:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(known)}."
+            raise UsageError(f"There is no setting {name!r}. {hint}")
+
+
+def _checked(field: dataclasses.Field[Any], kind: type, value: Any) -> Any:
+    name = flag_name(field) if field.metadata["flag"] else field.name
+    choices, low, high = (field.metadata[key] for key in ("choices", "low", "high"))
+    if kind is str and isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if kind is float and type(value) is int:
+        value = float(value)
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise UsageError(f"{name} takes a value of type {kind.__name__}, not {value!r}.")
+    if choices and value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    if low is not None and not value >= low:
+        raise UsageError(f"{name} must be at least {low}, not {value}.")
+    if high is not None and not value <= high:
+        raise UsageError(f"{name} must be at most {high}, not {value}.")
+    return value

@@ -1,0 +1,44 @@
+"""What this machine offers: cores, and a cache folder."""
+
+import functools
+import getpass
+import math
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+CACHE_VARIABLE = "CNEWSCLS_CACHE"
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, under its affinity mask and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no cgroup, or the quota is "max"
+        return cores
+
+
+@functools.cache
+def cache_folder() -> Path:
+    """A writable folder that only this user controls: compiled kernels are cached in it as pickles."""
+    usual = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("cnewscls"))
+    try:
+        usual.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=usual).close()
+    except OSError:
+        return _private_temporary_folder()
+    return usual
+
+
+def _private_temporary_folder() -> Path:
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    folder = Path(tempfile.gettempdir(), f"cnewscls-{user}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if isinstance(user, int) and (found.st_uid != user or found.st_mode & 0o077):
+        return Path(tempfile.mkdtemp(prefix="cnewscls-"))
+    return folder

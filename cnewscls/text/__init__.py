@@ -1,0 +1,1 @@
+"""Text to ids: cleaning, segmenters, the vocabulary and n-grams."""

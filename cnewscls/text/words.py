@@ -1,0 +1,34 @@
+"""What a segmenter returns."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+
+class Words(NamedTuple):
+    """Word `w` is `data[starts[w]:ends[w]]`, and row `i` has the words `rows[i]` up to `rows[i + 1]`.
+
+    `data` is the texts' own UTF-8 buffer (uint8, read-only); the other three are int64.
+    """
+
+    data: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    rows: np.ndarray
+
+    def to_lists(self) -> list[list[str]]:
+        """Python strings, for people. Too slow for a job."""
+        words = [bytes(self.data[a:b]).decode() for a, b in zip(self.starts, self.ends, strict=True)]
+        return [words[a:b] for a, b in zip(self.rows[:-1], self.rows[1:], strict=True)]
+
+
+class Segmenter(Protocol):
+    """Safe to share between threads."""
+
+    def segment(self, texts: pa.LargeStringArray) -> Words:
+        """Cut valid UTF-8 without nulls into words. White space belongs to no word."""
+
+    def save(self, folder: Path) -> None:
+        """Write all that is needed to segment the same way on another machine."""

@@ -1,0 +1,1 @@
+"""Labelled files to a model folder."""
