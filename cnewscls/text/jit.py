@@ -14,6 +14,8 @@ from numba.extending import intrinsic
 
 from cnewscls.settings.machine import cache_folder
 
+LANES = 16
+
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that Python or another kernel calls."""
@@ -43,6 +45,35 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
         builder.call(function, [address, int32(0), int32(3), int32(1)])
 
     return numba.void(array, numba.int64), generate
+
+
+@intrinsic
+def add_scaled(context: Any, target: Any, to: Any, source: Any, start: Any, factor: Any, count: Any) -> Any:
+    """`target.flat[to:to + count] += factor * source.flat[start:start + count]`, LANES items at a time.
+
+    The target is float32, the source float32 or int16, and `count` a multiple of LANES. numba leaves
+    loops this short unvectorised.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def lanes(which: int, step: Any) -> Any:
+            data = context.make_array(signature.args[which])(context, builder, arguments[which]).data
+            item = context.get_data_type(signature.args[which].dtype)
+            address = builder.gep(data, [builder.add(arguments[which + 1], step)])
+            return builder.bitcast(address, ir.VectorType(item, LANES).as_pointer())
+
+        floats, int64 = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
+        factors = floats(ir.Undefined)
+        for lane in range(LANES):
+            factors = builder.insert_element(factors, arguments[4], int64(lane))
+        with cgutils.for_range_slice(builder, int64(0), arguments[5], int64(LANES)) as (step, _):
+            values = builder.load(lanes(2, step), align=2)
+            if source.dtype != numba.float32:
+                values = builder.sitofp(values, floats)
+            total = builder.fadd(builder.load(lanes(0, step), align=4), builder.fmul(values, factors))
+            builder.store(total, lanes(0, step), align=4)
+
+    return numba.void(target, numba.int64, source, numba.int64, numba.float32, numba.int64), generate
 
 
 @functools.cache

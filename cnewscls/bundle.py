@@ -1,0 +1,174 @@
+"""The model folder: its manifest, and checking its files. `export/README.md` is the specification."""
+
+import dataclasses
+import json
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import xxhash
+
+from cnewscls.errors import ModelError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+SERVING = "serving"
+SEGMENTER = "serving/segmenter"
+NGRAM_TABLE = "serving/ngram.table"
+NGRAM_GRAPH = "serving/ngram.onnx"
+TRAINING = "training"
+CHECKPOINT = "training/checkpoint.pt"
+VALIDATION = "training/validation.parquet"
+
+Hashes = dict[str, str]  # by path within the folder
+
+
+@dataclass(frozen=True)
+class NgramStage:
+    max_chars: int
+    order: int
+    bits: int
+    lead: int
+    scale: float
+    bias: list[float]
+    temperature: float = 1.0
+    pass_below: float = 0.0  # in a cascade, a row with less confidence goes on to the network
+    kind: str = "ngram"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that is needed to build a network and load its checkpoint."""
+
+    arch: str
+    cell: str
+    layers: int
+    embedding_dim: int
+    hidden_size: int
+    projection: int
+    words: int
+    labels: int
+
+
+@dataclass(frozen=True)
+class NetworkStage:
+    shape: Shape
+    segmenter: str
+    max_chars: int
+    max_tokens: int
+    split_unknown: bool
+    temperature: float = 1.0
+    ngram_weight: float = 0.0  # in a cascade, how much of the n-gram scores is added
+    kind: str = "network"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    labels: tuple[str, ...]
+    text_columns: tuple[str, ...]
+    clean: bool
+    stages: tuple[NgramStage | NetworkStage, ...]
+    files: Hashes = field(default_factory=dict)
+    checkpoint: Hashes = field(default_factory=dict)
+    exports: dict[str, Hashes] = field(default_factory=dict)  # by precision
+    rates: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def ngram(self) -> NgramStage | None:
+        return next((stage for stage in self.stages if isinstance(stage, NgramStage)), None)
+
+    @property
+    def network(self) -> NetworkStage | None:
+        return next((stage for stage in self.stages if isinstance(stage, NetworkStage)), None)
+
+    @property
+    def architecture(self) -> str:
+        return " + ".join(["ngram"] * bool(self.ngram) + ([self.network.shape.arch] if self.network else []))
+
+    def model_hash(self, precision: str) -> str:
+        """Changes with anything that can change a result."""
+        parts = [self.labels, self.clean, self.stages, self.files, self.checkpoint, self.exports.get(precision)]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=dataclasses.asdict, sort_keys=True).encode())
+
+
+def network_graph(precision: str) -> str:
+    return f"{SERVING}/network.{precision}.onnx"
+
+
+def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
+    path = Path(folder, MANIFEST)
+    if not path.is_file():
+        raise ModelError(
+            f"{folder} is not a model folder: there is no {MANIFEST} in it. "
+            "Run `cnewscls train`, or point --model at a trained model."
+        )
+    try:
+        content = json.loads(path.read_bytes())
+        version, digest = content.pop("format"), content.pop("hash", None)
+        if version > FORMAT:
+            raise ModelError(f"{folder} is in format {version}, and this cnewscls reads up to {FORMAT}. Upgrade it.")
+        if digest != _digest(content):
+            raise ValueError("its content does not match its hash")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} is damaged ({error}). Copy the model again, or train it again.") from error
+    stages = tuple(_stage(stage) for stage in content["stages"])
+    tuples = {name: tuple(content[name]) for name in ("labels", "text_columns")}
+    return Manifest(**content | tuples | {"stages": stages})
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = dataclasses.asdict(manifest)
+    text = json.dumps({"format": FORMAT, "hash": _digest(content)} | content, ensure_ascii=False, indent=1)
+    partial = folder / f".{MANIFEST}.partial"
+    partial.write_text(text + "\n", "utf-8")
+    partial.replace(folder / MANIFEST)
+
+
+def serving_hashes(folder: str | os.PathLike[str], manifest: Manifest, precision: str) -> Hashes:
+    if precision not in manifest.exports:
+        command = f"cnewscls export-onnx --model {shlex.quote(str(folder))}"
+        if precision != "fp32":
+            command += f" --precision {precision}"
+        raise ModelError(f"{folder} has had no {precision} export since it was last trained. Run: {command}")
+    return manifest.files | manifest.exports[precision]
+
+
+def serving_files(folder: str | os.PathLike[str], precision: str) -> list[str]:
+    """All that a worker needs."""
+    return [*serving_hashes(folder, read_manifest(folder), precision), MANIFEST]
+
+
+def hash_files(folder: Path, paths: Iterable[Path]) -> Hashes:
+    return {path.relative_to(folder).as_posix(): _hash_file(path) for path in sorted(paths) if path.is_file()}
+
+
+def verify(folder: Path, hashes: Mapping[str, str]) -> None:
+    for name, expected in hashes.items():
+        if ".." in PurePosixPath(name).parts or not (folder / name).is_file():
+            raise ModelError(f"{folder} is incomplete: {name} is missing. Copy the whole folder again.")
+        if _hash_file(folder / name) != expected:
+            raise ModelError(f"{folder} is damaged: {name} does not match its hash. Copy the model again.")
+
+
+def _stage(content: dict[str, Any]) -> NgramStage | NetworkStage:
+    if content["kind"] == "ngram":
+        return NgramStage(**content)
+    return NetworkStage(**content | {"shape": Shape(**content["shape"])})
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def _hash_file(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 18):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,85 @@
+"""Rows of ids to logits, through an open onnxruntime session."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import numpy as np
+
+from cnewscls.errors import DeviceError
+from cnewscls.inference.batching import by_length
+from cnewscls.text.rows import Ids, offsets_of
+
+logger = logging.getLogger(__name__)
+
+CPU_WORDS, CPU_ROWS = 8192, 64
+CUDA_WORDS, CUDA_ROWS = 1 << 19, 8192
+RUNS_IN_FLIGHT = 2  # one computes while the other's arrays are copied in or out
+_OUT_OF_MEMORY = ("failed to allocate", "out of memory", "alloc_failed", "allocation_failed")
+
+Feed = dict[str, np.ndarray]
+
+
+class Runner(Protocol):
+    """Safe to share between threads."""
+
+    device: str
+
+    def __call__(self, ids: Ids, weights: Ids | None = None) -> np.ndarray:
+        """Logits for one or more rows, none empty. An n-gram graph takes a weight for each id."""
+
+
+def feed(ids: Ids, weights: Ids | None, rows: np.ndarray) -> Feed:
+    matrix, lengths = ids.padded(rows)
+    return {"ids": matrix} | ({"lengths": lengths} if weights is None else {"weights": weights.padded(rows)[0]})
+
+
+def in_input_order(batches: list[np.ndarray], logits: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(logits)[np.argsort(np.concatenate(batches))]
+
+
+class CpuRunner:
+    device = "cpu"
+
+    def __init__(self, session: Any) -> None:
+        self.session = session
+
+    def __call__(self, ids: Ids, weights: Ids | None = None) -> np.ndarray:
+        batches = list(by_length(ids.lengths, CPU_WORDS, CPU_ROWS))
+        return in_input_order(batches, [self.session.run(None, feed(ids, weights, rows))[0] for rows in batches])
+
+
+class CudaRunner:
+    """The job's threads pad batches and queue them; the card's own threads take them off the queue."""
+
+    def __init__(self, session: Any, device: str) -> None:
+        self.session = session
+        self.device = device
+        self.max_words = CUDA_WORDS
+        self._queue = ThreadPoolExecutor(RUNS_IN_FLIGHT, thread_name_prefix=device)
+
+    def __call__(self, ids: Ids, weights: Ids | None = None) -> np.ndarray:
+        batches = list(by_length(ids.lengths, self.max_words, CUDA_ROWS))
+        runs = [self._queue.submit(self._run, feed(ids, weights, rows)) for rows in batches]
+        return in_input_order(batches, [run.result() for run in runs])
+
+    def warm_up(self, longest: int) -> None:
+        """Run the largest batch: cuDNN loads late, and the memory arena should grow once."""
+        length = min(longest, 4096)
+        lengths = np.full(min(self.max_words // length, CUDA_ROWS), length)
+        ids = Ids(np.ones(lengths.sum(), np.int32), offsets_of(lengths))
+        weighted = any(graph_input.name == "weights" for graph_input in self.session.get_inputs())
+        self(ids, ids._replace(values=ids.values.astype(np.float32)) if weighted else None)
+
+    def _run(self, arrays: Feed) -> np.ndarray:
+        rows, words = len(arrays["ids"]), arrays["ids"].size
+        if words <= self.max_words or rows == 1:
+            try:
+                return self.session.run(None, arrays)[0]
+            except Exception as error:  # onnxruntime's errors share no base class
+                if rows == 1 or not any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
+                    raise DeviceError(f"{self.device} failed: {str(error).splitlines()[0]}") from error
+            self.max_words = min(self.max_words, words // 2)
+            logger.warning("%s is out of memory; going on with %d words a batch.", self.device, self.max_words)
+        halves = (slice(None, rows // 2), slice(rows // 2, None))
+        return np.concatenate([self._run({name: array[half] for name, array in arrays.items()}) for half in halves])

@@ -1,0 +1,75 @@
+"""Opening an ONNX graph on a device, and proving that it really runs there."""
+
+import contextlib
+import io
+import logging
+from pathlib import Path
+
+import onnxruntime as ort
+
+from cnewscls.errors import DeviceError, UsageError
+from cnewscls.inference import cuda
+from cnewscls.inference.runners import CpuRunner, CudaRunner, Runner
+
+logger = logging.getLogger(__name__)
+
+CUDA = "CUDAExecutionProvider"
+RECURRENT_NODES = ("LSTM", "GRU", "RNN")
+
+
+def open_graph(graph: Path | bytes, device: str, precision: str, longest: int) -> Runner:
+    """`longest` is the most ids that a row can have."""
+    if precision == "int8" and device.startswith("cuda"):
+        raise UsageError("int8 runs on a CPU only: CUDA has no quantised LSTM. Use --precision fp16 or --device cpu.")
+    if device != "cpu" and precision != "int8":
+        try:
+            return _open_on_cuda(graph, int(device.partition(":")[2] or 0), longest)
+        except DeviceError as error:
+            if device != "auto":
+                raise DeviceError(f"--device {device} does not work: {error}") from error
+            logger.info("Device: cpu (%s).", error)
+    elif device == "auto":
+        logger.info("Device: cpu (int8 has no CUDA kernel).")
+    return CpuRunner(ort.InferenceSession(graph, session_options(), ["CPUExecutionProvider"]))
+
+
+def session_options() -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    # Parallelism comes from the job's threads, each with its own batch.
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.enable_mem_pattern = False  # a pattern is kept for each input shape, and shapes vary
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    return options
+
+
+def check_placement(session: ort.InferenceSession, provider: str) -> None:
+    """onnxruntime falls back to the CPU with only a log line, for a whole session or for single nodes."""
+    if provider not in session.get_providers():
+        raise DeviceError(
+            "onnxruntime could not load CUDA and cuDNN. Install them: pip install 'onnxruntime-gpu[cuda,cudnn]'"
+        )
+    for part in session.get_provider_graph_assignment_info():
+        for node in part.get_nodes():
+            if node.op_type in RECURRENT_NODES and part.ep_name != provider:
+                raise DeviceError(f"onnxruntime placed the {node.op_type} node on {part.ep_name}")
+
+
+def _open_on_cuda(graph: Path | bytes, index: int, longest: int) -> Runner:
+    driver = cuda.find_driver()
+    cuda.check_card(driver, index, ort.cuda_version if CUDA in ort.get_available_providers() else None)
+    # TF32 would make a row's score depend on its batch beyond 1e-5.
+    settings = {"device_id": index, "use_tf32": 0}
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # stdout may be the job's output
+            ort.preload_dlls()
+            session = ort.InferenceSession(graph, session_options(), [(CUDA, settings)], enable_fallback=0)
+        check_placement(session, CUDA)
+        runner = CudaRunner(session, f"cuda:{index}")
+        runner.warm_up(longest)
+    except DeviceError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise DeviceError(f"onnxruntime failed on {driver.cards[index]}: {str(error).splitlines()[0]}") from error
+    logger.info("Device: %s (%s).", runner.device, driver.cards[index])
+    return runner

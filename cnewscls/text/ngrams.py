@@ -1,0 +1,140 @@
+"""Hashed character n-grams, and a linear model over their TF-IDF.
+
+A text's n-grams fall into 2**bits buckets. A bucket hit `count` times has the value
+(1 + ln count) * idf, and the values are scaled to unit length. The model's table has one int16 row
+a bucket, padded to a multiple of LANES so that a row is one vector load and never crosses a cache line:
+
+    | idf | weight of label 0 | weight of label 1 | ... | 0 ... |
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cnewscls.text.jit import LANES, add_scaled, inline, kernel, prefetch
+from cnewscls.text.rows import Ids
+from cnewscls.text.utf8 import buffers, decode, frozen
+
+MAX_COUNT = 255
+UNSEEN_IDF = 32767  # the idf of a bucket that no training text hit
+TERM_WEIGHT = np.concatenate([[0], 1 + np.log(np.arange(1, MAX_COUNT + 1))]).astype(np.float32)
+AHEAD = 12  # table rows being fetched while one is added up
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Hashing(NamedTuple):
+    order: int
+    bits: int
+    lead: int
+
+
+@dataclass(frozen=True)
+class NgramModel:
+    hashing: Hashing
+    table: np.ndarray
+    scale: float  # of the table's weights
+    bias: np.ndarray
+
+    def score(self, texts: pa.LargeStringArray) -> tuple[np.ndarray, int, int]:
+        """Each text's scores; the number of n-grams read, and of those unseen in training."""
+        sums, read, unseen = _score(*buffers(texts), *self.hashing, frozen(self.table))
+        return sums[:, 1 : len(self.bias) + 1] * np.float32(self.scale) + self.bias, read, unseen
+
+
+def table_width(labels: int) -> int:
+    return (labels // LANES + 1) * LANES
+
+
+def term_weights(texts: pa.LargeStringArray, hashing: Hashing) -> tuple[Ids, Ids]:
+    """Each text's buckets, and 1 + ln count for each: the inputs of the exported graph."""
+    buckets, weights, offsets = _term_weights(*buffers(texts), *hashing)
+    return Ids(buckets, offsets), Ids(weights, offsets)
+
+
+@inline
+def scratch(offsets: np.ndarray, order: int, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """What `count_ngrams` works in: a zeroed count for each bucket, and room for one text's buckets."""
+    longest = 0
+    for row in range(len(offsets) - 1):
+        longest = max(longest, offsets[row + 1] - offsets[row])
+    return np.zeros(1 << bits, np.uint8), np.zeros(2 * longest * order + AHEAD + 1, np.uint32)
+
+
+@inline
+def count_ngrams(text: np.ndarray, order: int, bits: int, lead: int, counts: np.ndarray, hit: np.ndarray) -> int:
+    """List the text's distinct buckets in `hit` and return how many. The caller zeroes their `counts`."""
+    shift = np.uint64(64 - bits)
+    one = two = np.uint64(0)  # hashes of the last character, and of the last two
+    at = size = place = 0
+    while at < len(text):
+        code, at = decode(text, at)
+        symbol = np.uint64(code)
+        three = (two + symbol) * _MIX
+        two = (one + symbol) * _MIX
+        one = symbol * _MIX
+        size = _count(one >> shift, counts, hit, size)
+        if order > 1:
+            size = _count(two >> shift, counts, hit, size)
+        if order > 2:
+            size = _count(three >> shift, counts, hit, size)
+        if place < lead:
+            size = _count(~one >> shift, counts, hit, size)
+            size = _count(~two >> shift, counts, hit, size)
+        place += 1
+        one = one ^ one >> np.uint64(29)
+        two = two ^ two >> np.uint64(29)
+    return size
+
+
+@inline
+def _count(bucket: np.uint64, counts: np.ndarray, hit: np.ndarray, size: int) -> int:
+    count = counts[bucket]
+    counts[bucket] = count + (count < MAX_COUNT)
+    hit[np.uint64(size)] = bucket
+    return size + (count == 0)
+
+
+@kernel
+def _score(
+    data: np.ndarray, offsets: np.ndarray, order: int, bits: int, lead: int, table: np.ndarray
+) -> tuple[np.ndarray, int, int]:
+    width = table.shape[1]
+    sums = np.zeros((len(offsets) - 1, width), np.float32)
+    counts, hit = scratch(offsets, order, bits)
+    read = unseen = 0
+    for row in range(len(offsets) - 1):
+        size = count_ngrams(data[offsets[row] : offsets[row + 1]], order, bits, lead, counts, hit)
+        for place in range(min(size, AHEAD)):
+            prefetch(table, hit[place] * width)
+        squares = np.float32(0)
+        for place in range(size):
+            prefetch(table, hit[np.uint64(place + AHEAD)] * width)
+            bucket = hit[place]
+            idf = table[bucket, 0]
+            value = TERM_WEIGHT[counts[bucket]] * np.float32(idf)
+            counts[bucket] = 0
+            squares += value * value
+            unseen += idf == UNSEEN_IDF
+            add_scaled(sums, row * width, table, bucket * width, value, width)
+        read += size
+        for column in range(width):
+            sums[row, column] /= max(np.sqrt(squares), np.float32(1))
+    return sums, read, unseen
+
+
+@kernel
+def _term_weights(data: np.ndarray, offsets: np.ndarray, order: int, bits: int, lead: int) -> tuple[np.ndarray, ...]:
+    buckets = np.empty(2 * order * (offsets[-1] - offsets[0]), np.int32)
+    weights = np.empty(len(buckets), np.float32)
+    bounds = np.zeros(len(offsets), np.int64)
+    counts, hit = scratch(offsets, order, bits)
+    for row in range(len(offsets) - 1):
+        size = count_ngrams(data[offsets[row] : offsets[row + 1]], order, bits, lead, counts, hit)
+        for place in range(size):
+            buckets[bounds[row] + place] = hit[place]
+            weights[bounds[row] + place] = TERM_WEIGHT[counts[hit[place]]]
+            counts[hit[place]] = 0
+        bounds[row + 1] = bounds[row] + size
+    return buckets[: bounds[-1]], weights[: bounds[-1]], bounds

@@ -1,0 +1,72 @@
+"""Rows of different lengths, kept in one flat array."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cnewscls.text.jit import kernel
+from cnewscls.text.utf8 import buffers, from_buffers, frozen
+
+PAD = 0
+
+
+class Ids(NamedTuple):
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def padded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These rows as a matrix, and their lengths (int32)."""
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        return pad(self.values, starts, lengths), lengths.astype(np.int32)
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def concatenate(parts: Sequence[Ids]) -> Ids:
+    lengths = np.concatenate([part.lengths for part in parts])
+    return Ids(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+
+
+def heads(texts: pa.LargeStringArray, rows: np.ndarray, max_chars: int) -> tuple[pa.LargeStringArray, np.ndarray]:
+    """The first `max_chars` characters of these rows, and which of them were longer."""
+    data, offsets, cut = _heads(*buffers(texts), frozen(rows), max_chars)
+    return from_buffers(data, offsets), cut
+
+
+@kernel
+def pad(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    matrix = np.zeros((len(starts), lengths.max()), values.dtype)
+    for row in range(len(starts)):
+        for step in range(lengths[row]):
+            matrix[row, step] = values[starts[row] + step]
+    return matrix
+
+
+@kernel
+def _heads(data: np.ndarray, offsets: np.ndarray, rows: np.ndarray, max_chars: int) -> tuple[np.ndarray, ...]:
+    out = np.empty(np.minimum(offsets[rows + 1] - offsets[rows], 4 * max_chars).sum(), np.uint8)
+    bounds = np.zeros(len(rows) + 1, np.int64)
+    cut = np.zeros(len(rows), np.bool_)
+    size = 0
+    for place, row in enumerate(rows):
+        chars = 0
+        for byte in data[offsets[row] : offsets[row + 1]]:
+            chars += byte & 0xC0 != 0x80
+            if chars > max_chars:
+                cut[place] = True
+                break
+            out[np.uint64(size)] = byte
+            size += 1
+        bounds[place + 1] = size
+    return out[:size], bounds, cut
