@@ -1,0 +1,39 @@
+"""Tables on stdout. They are padded by display width and never cut: a narrow terminal wraps them."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from rich.cells import cell_len
+
+from cnewscls.evaluation import tables
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, with nothing in it that a terminal would obey."""
+    return _CONTROL.sub(" ", text)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column is aligned left, the others right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        click.echo("  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]).rstrip())
+
+
+def print_metrics(metrics: dict[str, Any]) -> None:
+    print_table(tables.class_table(metrics))
+    click.echo("\nConfusion matrix (a row for each true class, a column for each answer):")
+    names, counts = tables.confusion_rows(metrics)
+    print_table([["", *names], *([name, *map(str, row)] for name, row in counts.items())])
+    click.echo(
+        f"\nAccuracy {metrics['accuracy']:.2%} (95% interval {tables.between(metrics['accuracy_interval'])}), "
+        f"macro F1 {metrics['macro_f1']:.2%}, calibration error {metrics['ece']:.2%}, rows {metrics['rows']:,}."
+    )
+    for note in tables.caveats(metrics):
+        click.echo(printable(note))
