@@ -1,0 +1,103 @@
+"""What every format's reader gives: a schema, and batches bounded by bytes and rows."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cnewscls.errors import InputError
+from cnewscls.formats.arrays import row_bytes
+from cnewscls.settings.reading import ReadOptions
+
+BATCH_BYTES = 2 << 20
+BATCH_ROWS = 8192
+MAX_COLUMNS = 16384
+
+
+class Part(NamedTuple):
+    batch: pa.RecordBatch
+    numbers: np.ndarray  # each row's line or row in the file, from 1
+
+
+@dataclass
+class Request:
+    """What the caller wants of a file, and the rows that it chose to lose."""
+
+    options: ReadOptions
+    labels: Sequence[str] = ()
+    trained_columns: Sequence[str] = ()
+    batch_bytes: int = BATCH_BYTES
+    batch_rows: int = BATCH_ROWS
+    needs_labels: bool = False
+    bad: list[str] = field(default_factory=list)
+
+    def reject(self, place: str, cause: str) -> None:
+        if not self.options.skip_bad_rows:
+            raise InputError(f"{place}: {cause}. Fix the row, or pass --skip-bad-rows.")
+        self.bad.append(f"{place}: {cause}.")
+
+
+@dataclass
+class Source:
+    name: str
+    request: Request
+    schema: pa.Schema
+    parts: Iterable[Part]
+    fraction: Callable[[], float | None]
+    unit: str = "line"  # what a part's numbers count
+    text_columns: tuple[str, ...] = ()  # set by a format that has no header, otherwise chosen
+    has_header: bool = False  # whether the file itself names its columns
+    codec: str = "snappy"
+    int96: bool = False
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """One pass over the rows. A batch is over `batch_bytes` only if it is a single row."""
+        max_bytes, max_rows = self.request.batch_bytes, self.request.batch_rows
+        # Joining dictionaries would reorder their values and can overflow their indices.
+        joinable = not has_dictionary(self.schema)
+        pending: list[pa.RecordBatch] = []
+        size = rows = 0
+        for part in self.parts:
+            for piece, piece_size in _pieces(part.batch, max_bytes, max_rows):
+                if pending and not (
+                    joinable and size + piece_size <= max_bytes and rows + len(piece) <= max_rows
+                ):
+                    yield _joined(pending)
+                    pending, size, rows = [], 0, 0
+                pending.append(piece)
+                size, rows = size + piece_size, rows + len(piece)
+        if pending:
+            yield _joined(pending)
+
+
+def has_dictionary(schema: pa.Schema) -> bool:
+    return any("dictionary<" in str(kind) for kind in schema.types)
+
+
+def string_schema(names: Iterable[str]) -> pa.Schema:
+    return pa.schema([(name, pa.string()) for name in names])
+
+
+def check_width(place: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{place}: more columns than the limit of {MAX_COLUMNS}. Keep those that you need.")
+
+
+def _pieces(batch: pa.RecordBatch, max_bytes: int, max_rows: int) -> Iterator[tuple[pa.RecordBatch, int]]:
+    sizes = sum(map(row_bytes, batch.columns), np.zeros(len(batch), np.int64))
+    ends = np.concatenate([[0], np.cumsum(sizes)])
+    start = 0
+    while start < len(batch):
+        fitting = int(np.searchsorted(ends, ends[start] + max_bytes, "right")) - 1
+        stop = min(max(fitting, start + 1), start + max_rows)
+        yield batch.slice(start, stop - start), int(ends[stop] - ends[start])
+        start = stop
+
+
+def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)

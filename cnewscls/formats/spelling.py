@@ -1,0 +1,92 @@
+"""Writers of the text formats: CSV, TSV and JSON Lines."""
+
+import codecs
+import json
+import math
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cnewscls.formats.arrays import contents, from_strings, text_scalar, widened
+from cnewscls.formats.values import HOLDS_JSON, NULL_IS_ABSENT, as_text, decoded, marked, to_json
+
+_FORMULA = r"^([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+
+
+class Delimited:
+    """Quotes where needed, as spreadsheets do. Excel reads UTF-8 only after a BOM."""
+
+    def __init__(
+        self, sink: Any, schema: pa.Schema, format: str, spreadsheet_safe: bool, to_file: bool
+    ) -> None:
+        self.sink, self.schema, self.spreadsheet_safe = sink, schema, spreadsheet_safe
+        self.delimiter = "," if format == "csv" else "\t"
+        self.line_end = "\r\n" if format == "csv" and to_file else "\n"
+        # A row of one empty field would be a blank line.
+        self.needs_quotes = f'["\r\n{self.delimiter}]' + "|^$" * (len(schema) == 1)
+        if to_file and (format == "csv" or spreadsheet_safe):
+            sink.write(codecs.BOM_UTF8)
+        self._write_rows([widened(from_strings([name])) for name in schema.names])
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._write_rows([as_text(*pair) for pair in zip(self.schema, batch.columns, strict=True)])
+
+    def _write_rows(self, columns: list[pa.LargeStringArray]) -> None:
+        between, end = text_scalar(self.delimiter), text_scalar(self.line_end)
+        pieces = [piece for column in columns for piece in (self._cells(column), between)]
+        self.sink.write(contents(_concatenated(*pieces[:-1], end)))
+
+    def _cells(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
+        if self.spreadsheet_safe:
+            formula = pc.and_not(
+                pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER)
+            )
+            texts = pc.if_else(formula, _concatenated(text_scalar("'"), texts), texts)
+        special = pc.match_substring_regex(texts.view(pa.large_binary()), self.needs_quotes)
+        if not special.true_count:
+            return texts
+        quote = pc.if_else(special, text_scalar('"'), text_scalar(""))
+        return _concatenated(quote, pc.replace_substring(texts, '"', '""'), quote)
+
+
+def _concatenated(*pieces: Any) -> pa.LargeStringArray:
+    return pc.binary_join_element_wise(*pieces, text_scalar(""))
+
+
+class JsonLines:
+    def __init__(self, sink: Any, schema: pa.Schema) -> None:
+        self.sink, self.schema = sink, schema
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        columns = [_members(*pair) for pair in zip(self.schema, batch.columns, strict=True)]
+        text = "".join(["{" + ", ".join(filter(None, row)) + "}\n" for row in zip(*columns, strict=True)])
+        for line_break in "\x85\u2028\u2029":  # legal in JSON, but many readers split lines at them
+            text = text.replace(line_break, f"\\u{ord(line_break):04x}")
+        self.sink.write(text.encode())
+
+
+def _members(field: pa.Field, array: pa.Array) -> list[str]:
+    """`"key": value` for each row, or "" where the key is left out."""
+    key, array = to_json(field.name) + ": ", decoded(array)
+    null = "" if marked(field, NULL_IS_ABSENT) else key + "null"
+    nulls = array.is_null().to_pylist()
+    return [
+        null if is_null else key + value for is_null, value in zip(nulls, _json(field, array), strict=True)
+    ]
+
+
+def _json(field: pa.Field, array: pa.Array) -> list[str]:
+    if marked(field, HOLDS_JSON):
+        return array.to_pylist()
+    kind = array.type
+    if kind == pa.float64():
+        return [repr(x) if x is not None and math.isfinite(x) else "null" for x in array.to_pylist()]
+    raw = as_text(field, array).view(pa.large_binary()).to_pylist()
+    texts = [value.decode(errors="backslashreplace") for value in raw]
+    if pa.types.is_floating(kind):
+        return ["null" if text in ("nan", "inf", "-inf") else text for text in texts]
+    if kind.num_fields or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):
+        return texts
+    return list(map(json.JSONEncoder(ensure_ascii=False).encode, texts))
