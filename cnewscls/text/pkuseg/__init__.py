@@ -7,7 +7,7 @@ merging.py applies the dictionary. archive.py, source.py, building.py and cache.
 from pathlib import Path
 
 from cnewscls.text.pkuseg import folder as files
-from cnewscls.text.pkuseg.cutters import USER_WORDS, KernelSegmenter, LibrarySegmenter
+from cnewscls.text.pkuseg.cutters import KernelSegmenter, LibrarySegmenter
 from cnewscls.text.pkuseg.pieces import read_user_words, user_trie
 from cnewscls.text.words import Segmenter
 
@@ -19,11 +19,8 @@ def create(model_dir: str | None, user_dict: str | None) -> Segmenter:
     words = read_user_words(Path(user_dict)) if user_dict else []
     folder = prepared(Path(model_dir) if model_dir else None)
     contents = files.read(folder, "Delete that folder and run again.")
-    if words:
-        contents = contents._replace(
-            arrays={**contents.arrays, **files.table_arrays(USER_WORDS, user_trie(words))}
-        )
-    return _segmenter(contents, folder)
+    user = files.table_arrays(files.USER_WORDS, user_trie(words)) if words else {}
+    return _segmenter(contents._replace(arrays={**contents.arrays, **user}), folder)
 
 
 def load(folder: Path) -> Segmenter:

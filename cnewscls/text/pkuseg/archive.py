@@ -70,10 +70,11 @@ def _download(path: Path) -> None:
         partial.replace(path)
     except (KeyError, pypi_simple.NoSuchProjectError) as error:
         raise _unavailable(path, host, "it does not list the file") from error
-    except requests.HTTPError as error:
-        raise _unavailable(path, host, f"HTTP {error.response.status_code}") from error
-    except (requests.RequestException, ValueError) as error:
-        raise _unavailable(path, host, type(error).__name__) from error
+    except requests.RequestException as error:
+        cause = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
+        raise _unavailable(path, host, cause) from error
+    except (ValueError, pypi_simple.UnsupportedRepoVersionError) as error:
+        raise _unavailable(path, host, "its answer is not a package index's") from error
     except OSError as error:
         raise _unavailable(path, host, str(error)) from error
     finally:

@@ -17,7 +17,6 @@ from cnewscls.text.pkuseg.tagging import tag_words
 from cnewscls.text.utf8 import buffers
 from cnewscls.text.words import Words
 
-USER_WORDS = "user"
 _LIBRARY_LOADING = threading.Lock()  # it takes the model's path from a global
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ class KernelSegmenter:
     def __init__(self, contents: files.Contents) -> None:
         self._contents = contents
         self._weights, self._dictionary = files.kernel_tables(contents.arrays)
-        self._user = files.table_in(contents.arrays, USER_WORDS) if USER_WORDS in contents.arrays else None
+        self._user = files.user_trie_in(contents.arrays)
 
     def segment(self, texts: pa.LargeStringArray) -> Words:
         data, offsets = buffers(texts)
@@ -48,7 +47,7 @@ class LibrarySegmenter:
             contents.unsupported,
         )
         self._contents, self._folder = contents, folder.resolve()  # a bare name would start a download
-        self._user = files.table_in(contents.arrays, USER_WORDS) if USER_WORDS in contents.arrays else None
+        self._user = files.user_trie_in(contents.arrays)
         # Without its first choice of files, the library would go on to look for a pickle.
         for name in (FEATURES, WEIGHTS):
             if not (folder / name).is_file():

@@ -15,6 +15,7 @@ from cnewscls.text.utf8 import frozen
 
 VERSION = 1
 HEADER = "pkuseg.json"
+USER_WORDS = "user"
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -30,6 +31,10 @@ def table_arrays(name: str, table: Table) -> Arrays:
 
 def table_in(arrays: Arrays, name: str) -> Table:
     return Table(arrays[f"{name}-pilots"], arrays[name])
+
+
+def user_trie_in(arrays: Arrays) -> Table | None:
+    return table_in(arrays, USER_WORDS) if USER_WORDS in arrays else None
 
 
 def kernel_arrays(weights: Weights, dictionary: Dictionary) -> Arrays:
@@ -74,6 +79,8 @@ def read(folder: Path, remedy: str) -> Contents:
         for name, array in arrays.items():
             if _described(array) != header["arrays"][name]:
                 raise ValueError(f"{_path(folder, name).name} belongs to another model")
+        if not header["unsupported"] and arrays["symbols"].max() >= len(arrays["singles"]):
+            raise ValueError("a symbol is out of range")  # the one index that the kernels take on trust
         return Contents(arrays, header["unsupported"])
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         raise ModelError(

@@ -3,11 +3,14 @@
 A row starts with its key, two 32-bit numbers, and its values lie beside them. A key falls into a
 bucket of about four, and the bucket's pilot was chosen to send those keys to rows of their own
 (hash and displace). Row 0 and the unused rows are all zeros.
+
+Steps that only kernels call are `register_jitable` throughout this package: that compiles fastest.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from cnewscls.text.jit import inline, kernel
 from cnewscls.text.utf8 import frozen
@@ -56,14 +59,14 @@ def _displaced(value: np.uint64, pilot: int, rows: int) -> np.uint64:
     return _scaled((value ^ np.uint64(pilot) * _REMIX) * _MIX, rows - 1) + np.uint64(1)
 
 
-@kernel
+@register_jitable
 def slot_for(pilots: np.ndarray, rows: int, first: int, second: int) -> np.uint64:
     """The only row that can hold this key."""
     value = _hash(first, second)
     return _displaced(value, pilots[_scaled(value, len(pilots))], rows)
 
 
-@kernel
+@register_jitable
 def confirmed(rows: np.ndarray, slot: np.uint64, first: int, second: int) -> np.uint64:
     """`slot` if it holds this key, or else 0. No branch, since hits and misses are about as common."""
     return np.uint64(slot) * np.uint64((rows[slot, 0] == first) & (rows[slot, 1] == second))

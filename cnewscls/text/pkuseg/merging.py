@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from cnewscls.text.jit import inline, kernel
 from cnewscls.text.pkuseg.lookup import Table, confirmed, slot_for, table_of
@@ -68,7 +69,7 @@ def _filter_bits(value: np.uint64) -> tuple[np.uint64, np.uint64]:
     return mixed >> _FILTER_SHIFT, _ONE << first | _ONE << second
 
 
-@kernel
+@register_jitable
 def _hashed(data: np.ndarray, at: int, end: int) -> tuple[np.uint64, np.uint64]:
     """A word's hash, and the factor by which it shifts the hash of what comes before it."""
     value, shift = np.uint64(0), _ONE
@@ -78,9 +79,9 @@ def _hashed(data: np.ndarray, at: int, end: int) -> tuple[np.uint64, np.uint64]:
     return value, shift
 
 
-@kernel
+@register_jitable
 def _is_entry(pilots: np.ndarray, entries: np.ndarray, value: np.uint64) -> bool:
-    high, low = np.uint32(value >> np.uint64(32)), np.uint32(value)
+    high, low = int(np.uint32(value >> np.uint64(32))), int(np.uint32(value))
     return confirmed(entries, slot_for(pilots, len(entries), high, low), high, low) != 0
 
 

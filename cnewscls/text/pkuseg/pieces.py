@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from cnewscls.errors import InputError
 from cnewscls.text.jit import kernel
@@ -59,7 +60,7 @@ def user_trie(words: Iterable[str]) -> Table:
 def find_pieces(data: np.ndarray, offsets: np.ndarray, trie: Table | None) -> Pieces:
     room = int(offsets[-1] - offsets[0])  # a bound: pages that are never written take no memory
     pieces = _room_for(room, len(offsets))
-    _split_at_spaces(data, offsets, *pieces)
+    _split_at_spaces(data, offsets, pieces.starts, pieces.ends, pieces.rows)
     if trie:
         pieces, spaced = _room_for(room, len(offsets)), pieces
         _split_at_user_words(data, spaced.starts, spaced.ends, spaced.rows, *trie, *pieces)
@@ -74,12 +75,7 @@ def _room_for(pieces: int, rows: int) -> Pieces:
 
 @kernel
 def _split_at_spaces(
-    data: np.ndarray,
-    offsets: np.ndarray,
-    starts: np.ndarray,
-    ends: np.ndarray,
-    whole: np.ndarray,
-    rows: np.ndarray,
+    data: np.ndarray, offsets: np.ndarray, starts: np.ndarray, ends: np.ndarray, rows: np.ndarray
 ) -> None:
     count = 0
     for row in range(len(offsets) - 1):
@@ -97,7 +93,7 @@ def _split_at_spaces(
         rows[row + 1] = count
 
 
-@kernel
+@register_jitable
 def _user_word_end(data: np.ndarray, at: int, end: int, pilots: np.ndarray, trie: np.ndarray) -> int:
     """Where the user's word that starts at `at` ends, or 0.
 

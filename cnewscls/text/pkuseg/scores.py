@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
-from cnewscls.text.jit import kernel, prefetch
+from cnewscls.text.jit import prefetch
 from cnewscls.text.pkuseg.lookup import Table, confirmed, slot_for
 
 PAD, UNKNOWN = 0, 1
@@ -63,8 +63,7 @@ class Scratch(NamedTuple):
         return Scratch(scores, probes, words, np.zeros(SPAN + MARGIN, np.uint32))
 
 
-@intrinsic
-def _add(context: Any, scores: Any, position: Any, rows: Any, row: Any, column: Any) -> Any:
+def _vector_add(context: Any, scores: Any, position: Any, rows: Any, row: Any, column: Any) -> Any:
     """`scores[position] += rows[row, column:column + SCORE]` as one vector, which numba would not make."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -81,7 +80,10 @@ def _add(context: Any, scores: Any, position: Any, rows: Any, row: Any, column: 
     return numba.void(scores, numba.int64, rows, numba.int64, numba.int64), generate
 
 
-@kernel
+_add: Any = intrinsic(_vector_add)
+
+
+@register_jitable
 def score_window(text: np.ndarray, weights: Weights, scratch: Scratch) -> None:
     """Fill `scratch.scores` for all of `text` but a MARGIN at each end."""
     scores, probes, words, word_at = scratch
@@ -90,7 +92,7 @@ def score_window(text: np.ndarray, weights: Weights, scratch: Scratch) -> None:
     _score_links(found, weights.links.pilots, weights.links.rows, scores, probes, words, word_at)
 
 
-@kernel
+@register_jitable
 def _score_singles(text: np.ndarray, singles: np.ndarray, scores: np.ndarray) -> None:
     for at in range(MARGIN, len(text) - MARGIN):
         for tag in range(SCORE):
@@ -99,7 +101,7 @@ def _score_singles(text: np.ndarray, singles: np.ndarray, scores: np.ndarray) ->
             _add(scores, at, singles, text[np.uint64(at + 2 - place)], place * SCORE)
 
 
-@kernel
+@register_jitable
 def _score_grams(
     text: np.ndarray,
     pilots: np.ndarray,
@@ -136,7 +138,7 @@ def _score_grams(
     return found
 
 
-@kernel
+@register_jitable
 def _score_links(
     found: np.uint64,
     pilots: np.ndarray,
@@ -163,7 +165,7 @@ def _score_links(
         _add(scores, probes[probe, 0], links, slot, AFTER)
 
 
-@kernel
+@register_jitable
 def _request(probes: np.ndarray, count: np.uint64, pilots: np.ndarray, rows: np.ndarray) -> None:
     for probe in range(count):
         slot = slot_for(pilots, len(rows), probes[probe, 1], probes[probe, 2])

@@ -6,7 +6,7 @@ import tarfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,16 @@ FEATURES = "features.msgpack"
 PICKLED_FEATURES = "features.pkl"
 WEIGHTS = "weights.npz"
 _IN_ARCHIVE = "/pkuseg/models/default/"
-_UNREADABLE = (OSError, EOFError, ValueError, LookupError, TypeError, pickle.PickleError, zipfile.BadZipFile)
+_UNREADABLE = (
+    OSError,
+    EOFError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    pickle.PickleError,
+    zipfile.BadZipFile,
+)
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,7 @@ def model_files(folder: Path) -> tuple[Path, Path]:
 def read_folder(folder: Path) -> Model:
     features, weights = model_files(folder)
     try:
-        with features.open("rb") as file:
-            return _model(_read_features(file, features.name), np.load(weights))
+        return _model(_read_features(features), weights)
     except _UNREADABLE as error:
         raise ModelError(
             f"{folder}: not a usable pkuseg model ({error}). Unpack or train it again."
@@ -86,27 +94,31 @@ def dictionary_file() -> Path:
 
 
 def read_dictionary() -> list[str]:
-    with dictionary_file().open("rb") as file:
-        return sorted(set(_DataUnpickler(file).load().strip().split("\n")) - {""})
+    return sorted(set(_unpickled(dictionary_file()).strip().split("\n")) - {""})
 
 
-def _read_features(file: IO[bytes], name: str) -> dict[str, Any]:
-    if name == PICKLED_FEATURES:
+def _unpickled(path: Path) -> Any:
+    with path.open("rb") as file:
         return _DataUnpickler(file).load()
+
+
+def _read_features(path: Path) -> Any:
+    if path.name == PICKLED_FEATURES:
+        return _unpickled(path)
     import srsly
 
-    return srsly.msgpack_loads(file.read())  # type: ignore[return-value]
+    return srsly.read_msgpack(path)
 
 
-def _model(features: dict[str, Any], arrays: Any) -> Model:
-    by_name, tags = features["feature_to_idx"], features["tag_to_idx"]
+def _model(features: dict[str, Any], weights_file: Path) -> Model:
+    by_name, tags, known_words = features["feature_to_idx"], features["tag_to_idx"], features["unigram"]
+    features.clear()  # as soon as can be: these are hundreds of megabytes of strings
     ids = np.fromiter(by_name.values(), np.int64, len(by_name))
-    names, known_words = pa.array(by_name, pa.string()), pa.array(features["unigram"], pa.string())
-    tags = dict(zip(pa.array(tags, pa.string()).to_pylist(), tags.values(), strict=True))
-    features.clear()  # hundreds of megabytes of strings
+    names = pa.array(by_name, pa.string())
     by_name.clear()
-    tag_count, feature_count = arrays["sizes"]
-    weights = arrays["w"].reshape(feature_count + tag_count, tag_count)
+    with np.load(weights_file) as arrays:
+        tag_count, feature_count = arrays["sizes"]
+        weights = arrays["w"].reshape(feature_count + tag_count, tag_count)
     if tag_count != len(tags) or not 0 <= ids.min() <= ids.max() < feature_count:
         raise ValueError("its features and its weights do not belong together")
-    return Model(names, ids, known_words, tags, weights)
+    return Model(names, ids, pa.array(known_words, pa.string()), dict(tags), weights)

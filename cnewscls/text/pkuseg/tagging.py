@@ -1,16 +1,18 @@
-"""Pieces to words, by the best sequence of tags (Viterbi), with ties broken as the library breaks them."""
+"""Pieces to words, by the best sequence of tags (Viterbi), with ties broken as the library breaks them.
+
+A tag takes three bits, both in the low end of a shifted score and in a position's packed choices.
+"""
 
 import numpy as np
+from numba.extending import register_jitable
 
-from cnewscls.text.jit import inline, kernel
+from cnewscls.text.jit import kernel
 from cnewscls.text.pkuseg.pieces import Pieces
 from cnewscls.text.pkuseg.scores import MARGIN, PAD, WINDOW, Scratch, Weights, score_window
 from cnewscls.text.utf8 import decode
 
 TAGS = {"B": 0, "B_single": 1, "I": 2, "I_end": 3, "I_first": 4}
 _LAST_OPENING_TAG = 1
-_TAG_BITS = 3
-_TAG_MASK = 7
 
 
 def tag_words(data: np.ndarray, pieces: Pieces, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
@@ -47,7 +49,7 @@ def _to_symbols(
     return size + MARGIN
 
 
-@inline
+@register_jitable
 def _best_next(steps: tuple[int, ...], totals: tuple[int, ...]) -> int:
     return max(
         max(steps[0] + totals[0], steps[1] + totals[1]),
@@ -56,7 +58,7 @@ def _best_next(steps: tuple[int, ...], totals: tuple[int, ...]) -> int:
     )
 
 
-@kernel
+@register_jitable
 def _steps(transitions: np.ndarray, tag: int) -> tuple[int, ...]:
     """Each holds the next tag in its low bits, so that one maximum finds the best and prefers the last."""
     row = transitions[tag]
@@ -78,7 +80,7 @@ def _choose(text: np.ndarray, weights: Weights, scratch: Scratch, choices: np.nd
         for position in range(end - MARGIN - 1, start + MARGIN - 1, -1):
             at, here = np.uint64(position), np.uint64(position - start)
             if text[at] == PAD:
-                choices[at] = 4 - (max(4, t1 + 3, t2 + 2, t3 + 1, t4) & _TAG_MASK)
+                choices[at] = 4 - (max(4, t1 + 3, t2 + 2, t3 + 1, t4) & 7)  # here the first tag wins a tie
                 continue
             b0 = b1 = b2 = b3 = b4 = 0
             if text[at + np.uint64(1)] != PAD:
@@ -113,7 +115,7 @@ def _follow(
             end = ends[piece]
             _, at = decode(data, starts[piece])
             while at < end:
-                tag = choices[np.uint64(position)] >> _TAG_BITS * tag & _TAG_MASK
+                tag = choices[np.uint64(position)] >> 3 * tag & 7
                 words[np.uint64(count)] = at
                 count += tag <= _LAST_OPENING_TAG
                 _, at = decode(data, at)
