@@ -4,7 +4,8 @@ import dataclasses
 import json
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,6 +22,7 @@ NGRAM_TABLE = "serving/ngram.table"
 NGRAM_GRAPH = "serving/ngram.onnx"
 TRAINING = "training"
 CHECKPOINT = "training/checkpoint.pt"
+TRAINING_STATE = "training/state.pt"  # only while training is unfinished
 VALIDATION = "training/validation.parquet"
 
 Hashes = dict[str, str]  # by path within the folder
@@ -93,8 +95,17 @@ class Manifest:
 
     def model_hash(self, precision: str) -> str:
         """Changes with anything that can change a result."""
-        parts = [self.labels, self.clean, self.stages, self.files, self.checkpoint, self.exports.get(precision)]
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=dataclasses.asdict, sort_keys=True).encode())
+        parts = [
+            self.labels,
+            self.clean,
+            self.stages,
+            self.files,
+            self.checkpoint,
+            self.exports.get(precision),
+        ]
+        return xxhash.xxh3_128_hexdigest(
+            json.dumps(parts, default=dataclasses.asdict, sort_keys=True).encode()
+        )
 
 
 def network_graph(precision: str) -> str:
@@ -112,7 +123,9 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
         content = json.loads(path.read_bytes())
         version, digest = content.pop("format"), content.pop("hash", None)
         if version > FORMAT:
-            raise ModelError(f"{folder} is in format {version}, and this cnewscls reads up to {FORMAT}. Upgrade it.")
+            raise ModelError(
+                f"{folder} is in format {version}, and this cnewscls reads up to {FORMAT}. Upgrade it."
+            )
         if digest != _digest(content):
             raise ValueError("its content does not match its hash")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -128,6 +141,24 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     partial = folder / f".{MANIFEST}.partial"
     partial.write_text(text + "\n", "utf-8")
     partial.replace(folder / MANIFEST)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Held by whatever changes the folder. Readers need no lock: files are replaced, never rewritten."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ModelError(
+            f"Another run is writing to {folder}. Wait for it, or pass another --model."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def serving_hashes(folder: str | os.PathLike[str], manifest: Manifest, precision: str) -> Hashes:

@@ -12,7 +12,12 @@ from cnewscls.settings.fields import MODEL_VARIABLE, Settings, field_types, flag
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 model_option: Decorator = click.option(
-    "--model", default="model", envvar=MODEL_VARIABLE, show_envvar=True, metavar="DIR", help="The model folder."
+    "--model",
+    default="model",
+    envvar=MODEL_VARIABLE,
+    show_envvar=True,
+    metavar="DIR",
+    help="The model folder.",
 )
 json_option: Decorator = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 

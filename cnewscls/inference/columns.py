@@ -47,7 +47,9 @@ def prediction_columns(scores: Scores, labels: Sequence[str], options: ColumnOpt
 def extend_schema(schema: pa.Schema, predicted: pa.Schema) -> pa.Schema:
     for name in predicted.names:
         if name in schema.names:
-            raise InputError(f"The input already has a column {name!r}. Pass --prefix to name the new ones otherwise.")
+            raise InputError(
+                f"The input already has a column {name!r}. Pass --prefix to name the new ones otherwise."
+            )
     return pa.schema([*schema, *predicted], metadata=schema.metadata)
 
 
@@ -59,7 +61,9 @@ def _floats(values: np.ndarray, valid: pa.Buffer | None) -> pa.Array:
 def _strings(names: Sequence[str], picks: np.ndarray, valid: pa.Buffer | None) -> pa.Array:
     encoded = [name.encode() for name in names]
     bounds = offsets_of(np.array([len(name) for name in encoded]))
-    data, offsets = _gather(np.frombuffer(b"".join(encoded), np.uint8), bounds, frozen(picks.astype(np.int64)))
+    data, offsets = _gather(
+        np.frombuffer(b"".join(encoded), np.uint8), bounds, frozen(picks.astype(np.int64))
+    )
     return pa.Array.from_buffers(pa.string(), len(picks), [valid, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 

@@ -31,7 +31,9 @@ class Runner(Protocol):
 
 def feed(ids: Ids, weights: Ids | None, rows: np.ndarray) -> Feed:
     matrix, lengths = ids.padded(rows)
-    return {"ids": matrix} | ({"lengths": lengths} if weights is None else {"weights": weights.padded(rows)[0]})
+    return {"ids": matrix} | (
+        {"lengths": lengths} if weights is None else {"weights": weights.padded(rows)[0]}
+    )
 
 
 def in_input_order(batches: list[np.ndarray], logits: list[np.ndarray]) -> np.ndarray:
@@ -46,7 +48,9 @@ class CpuRunner:
 
     def __call__(self, ids: Ids, weights: Ids | None = None) -> np.ndarray:
         batches = list(by_length(ids.lengths, CPU_WORDS, CPU_ROWS))
-        return in_input_order(batches, [self.session.run(None, feed(ids, weights, rows))[0] for rows in batches])
+        return in_input_order(
+            batches, [self.session.run(None, feed(ids, weights, rows))[0] for rows in batches]
+        )
 
 
 class CudaRunner:
@@ -80,6 +84,10 @@ class CudaRunner:
                 if rows == 1 or not any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
                     raise DeviceError(f"{self.device} failed: {str(error).splitlines()[0]}") from error
             self.max_words = min(self.max_words, words // 2)
-            logger.warning("%s is out of memory; going on with %d words a batch.", self.device, self.max_words)
+            logger.warning(
+                "%s is out of memory; going on with %d words a batch.", self.device, self.max_words
+            )
         halves = (slice(None, rows // 2), slice(rows // 2, None))
-        return np.concatenate([self._run({name: array[half] for name, array in arrays.items()}) for half in halves])
+        return np.concatenate(
+            [self._run({name: array[half] for name, array in arrays.items()}) for half in halves]
+        )

@@ -17,7 +17,7 @@ from cnewscls.inference.runners import Runner
 from cnewscls.inference.scores import EMPTY, ERROR, OK, Scores, softmax
 from cnewscls.inference.stages import load_encoder, load_ngram
 from cnewscls.settings.scoring import RuntimeOptions
-from cnewscls.text.cleaning import Cleaner
+from cnewscls.text.cleaning import Cleaned, Cleaner
 from cnewscls.text.ngrams import term_weights
 from cnewscls.text.rows import heads
 from cnewscls.text.utf8 import buffers
@@ -31,7 +31,9 @@ class Scorer:
     `runner` runs the network. A model without one needs no runner, but with one its n-gram graph is run.
     """
 
-    def __init__(self, folder: Path, manifest: bundle.Manifest, runner: Runner | None, precision: str = "fp32"):
+    def __init__(
+        self, folder: Path, manifest: bundle.Manifest, runner: Runner | None, precision: str = "fp32"
+    ):
         self.manifest = manifest
         self.labels = manifest.labels
         self.model_hash = manifest.model_hash(precision)
@@ -52,9 +54,16 @@ class Scorer:
         return cls(real, manifest, _open_runner(real, manifest, runtime), runtime.precision)
 
     def score(self, texts: pa.LargeStringArray) -> Scores:
+        seconds: Counter[str] = Counter()
+        with _timed(seconds, "clean"):
+            cleaned = self.cleaner(texts, self.max_chars)
+        scores = self.score_cleaned(cleaned)
+        scores.seconds.update(seconds)
+        return scores
+
+    def score_cleaned(self, cleaned: Cleaned) -> Scores:
+        texts, cut, oversized = cleaned
         scores = Scores(np.empty(0), np.empty(0), Counter(), Counter())
-        with _timed(scores, "clean"):
-            texts, cut, oversized = self.cleaner(texts, self.max_chars)
         blank = np.diff(buffers(texts)[1]) == 0
         rows = np.flatnonzero(~blank)
         if len(rows) == 0:
@@ -72,17 +81,21 @@ class Scorer:
     def _cascade(self, texts: pa.LargeStringArray, rows: np.ndarray, scores: Scores) -> np.ndarray:
         gate, network = self.manifest.ngram, self.manifest.network
         assert gate and self.ngram
-        with _timed(scores, "gate"):
+        with _timed(scores.seconds, "gate"):
             logits, read, unseen = self.ngram.score(texts)
             scores.counts.update(words=read, unknown_words=unseen)
             if self.runner and not network:
-                logits[rows] = self.runner(*term_weights(heads(texts, rows, self.max_chars)[0], self.ngram.hashing))
+                logits[rows] = self.runner(
+                    *term_weights(heads(texts, rows, self.max_chars)[0], self.ngram.hashing)
+                )
             probabilities = softmax(logits / np.float32(gate.temperature))
         if network:
             passed = rows[probabilities.max(axis=1)[rows] < gate.pass_below]
             scores.counts.update(gated=len(rows), passed_on=len(passed))
             if len(passed):
-                mixed = self._network(texts, passed, scores) + np.float32(network.ngram_weight) * logits[passed]
+                mixed = (
+                    self._network(texts, passed, scores) + np.float32(network.ngram_weight) * logits[passed]
+                )
                 probabilities[passed] = softmax(mixed)
         return probabilities
 
@@ -91,12 +104,12 @@ class Scorer:
     ) -> np.ndarray:
         """Calibrated logits. As the first stage it is given `cut`, and adds to it and to the word counts."""
         assert self.encoder and self.runner and self.manifest.network
-        with _timed(scores, "segment"):
+        with _timed(scores.seconds, "segment"):
             encoded = self.encoder(texts, rows)
         if cut is not None:
             cut[rows] |= encoded.cut
             scores.counts.update(words=encoded.words, unknown_words=encoded.unknown_words)
-        with _timed(scores, "network"):
+        with _timed(scores.seconds, "network"):
             return self.runner(encoded.ids) / np.float32(self.manifest.network.temperature)
 
 
@@ -115,7 +128,7 @@ def _open_runner(folder: Path, manifest: bundle.Manifest, runtime: RuntimeOption
 
 
 @contextmanager
-def _timed(scores: Scores, stage: str) -> Iterator[None]:
+def _timed(seconds: Counter[str], stage: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    scores.seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
+    seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]

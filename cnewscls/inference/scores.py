@@ -27,7 +27,11 @@ class Scores:
 
 def rates(counts: Mapping[str, int]) -> dict[str, float]:
     """Words and cut texts are those of the first stage, which sees every row; its words may be n-grams."""
-    return {name: counts.get(part, 0) / counts[whole] for name, (part, whole) in _RATES.items() if counts.get(whole)}
+    return {
+        name: counts.get(part, 0) / counts[whole]
+        for name, (part, whole) in _RATES.items()
+        if counts.get(whole)
+    }
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

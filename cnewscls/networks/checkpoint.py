@@ -11,7 +11,11 @@ from cnewscls.networks.textrcnn import TextRCNN
 from cnewscls.networks.textrnn import TextRNN
 
 Network = TextRNN | TextRNNAttention | TextRCNN
-NETWORKS: dict[str, type[Network]] = {"textrnn": TextRNN, "textrnn-att": TextRNNAttention, "textrcnn": TextRCNN}
+NETWORKS: dict[str, type[Network]] = {
+    "textrnn": TextRNN,
+    "textrnn-att": TextRNNAttention,
+    "textrcnn": TextRCNN,
+}
 
 
 def build_network(shape: bundle.Shape, dropout: float = 0.0) -> Network:
@@ -28,4 +32,4 @@ def load_network(folder: Path, manifest: bundle.Manifest) -> Network:
 
 def forward(network: Network, ids: np.ndarray, lengths: np.ndarray) -> torch.Tensor:
     device = network.output.weight.device
-    return network(torch.from_numpy(ids).to(device, non_blocking=True).long(), torch.from_numpy(lengths).long())
+    return network(torch.from_numpy(ids.astype(np.int64)).to(device), torch.from_numpy(lengths).long())

@@ -24,7 +24,7 @@ class Encoding(NamedTuple):
 class Encoder(nn.Module):
     def __init__(self, shape: Shape, dropout: float) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(shape.words, shape.embedding_dim, padding_idx=PAD)
+        self.embedding = nn.Embedding(shape.words, shape.embedding_dim, padding_idx=PAD, sparse=True)
         widths = [shape.embedding_dim] + [2 * shape.hidden_size] * (shape.layers - 1)
         self.layers = nn.ModuleList(
             CELLS[shape.cell](width, shape.hidden_size, batch_first=True, bidirectional=True)  # type: ignore[call-arg,arg-type]
@@ -66,7 +66,9 @@ def two_one_way(layer: nn.RNNBase, inputs: Tensor, lengths: Tensor) -> Tensor:
     def reverse(values: Tensor) -> Tensor:
         return values.reshape(batch * steps, -1).index_select(0, mirrored.view(-1)).view(batch, steps, -1)
 
-    return torch.cat([_one_way(layer, "", inputs), reverse(_one_way(layer, "_reverse", reverse(inputs)))], dim=2)
+    return torch.cat(
+        [_one_way(layer, "", inputs), reverse(_one_way(layer, "_reverse", reverse(inputs)))], dim=2
+    )
 
 
 def _one_way(layer: nn.RNNBase, suffix: str, inputs: Tensor) -> Tensor:

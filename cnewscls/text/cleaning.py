@@ -21,7 +21,7 @@ _INVISIBLE = (0xAD, 0x200B, 0x200C, 0x200D, 0x200E, 0x200F, 0x2060, 0xFEFF)
 class Cleaned(NamedTuple):
     texts: pa.LargeStringArray  # empty where the row is blank or oversized
     cut: np.ndarray
-    oversized: np.ndarray
+    oversized: np.ndarray | bool = False
 
 
 class Cleaner:
@@ -96,7 +96,9 @@ def _find_markup(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.n
         for at in range(len(text) - 1):
             first, second = text[at], text[at + 1]
             letter = np.uint8((second | np.uint8(0x20)) - np.uint8(0x61)) < np.uint8(26)
-            named = letter | (second == np.uint8(0x2F)) | (second == np.uint8(0x21)) | (second == np.uint8(0x23))
+            named = (
+                letter | (second == np.uint8(0x2F)) | (second == np.uint8(0x21)) | (second == np.uint8(0x23))
+            )
             found |= np.uint8(((first == np.uint8(0x3C)) | (first == np.uint8(0x26))) & named)
         marked[row] = found != 0
     return marked

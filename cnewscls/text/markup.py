@@ -4,7 +4,9 @@ import html
 import re
 
 _TAG = re.compile(r"<(?:/?[a-zA-Z][^<>]*>|!--|!\[CDATA\[|!doctype)", re.IGNORECASE)
-_BREAK = re.compile(r"<(?=/?(?:p|br|div|li|t[dhr]|h[1-6r]|title|section|article|blockquote)\b)", re.IGNORECASE)
+_BREAK = re.compile(
+    r"<(?=/?(?:p|br|div|li|t[dhr]|h[1-6r]|title|section|article|blockquote)\b)", re.IGNORECASE
+)
 _CDATA = re.compile(r"<!\[CDATA\[|\]\]>")
 # Longer numbers name no character, and Python refuses to convert those of thousands of digits.
 _HUGE_NUMBER = re.compile(r"&#\d{10,};?")

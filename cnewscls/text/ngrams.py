@@ -63,10 +63,12 @@ def scratch(offsets: np.ndarray, order: int, bits: int) -> tuple[np.ndarray, np.
 
 
 @inline
-def count_ngrams(text: np.ndarray, order: int, bits: int, lead: int, counts: np.ndarray, hit: np.ndarray) -> int:
+def count_ngrams(
+    text: np.ndarray, order: int, bits: int, lead: int, counts: np.ndarray, hit: np.ndarray
+) -> int:
     """List the text's distinct buckets in `hit` and return how many. The caller zeroes their `counts`."""
     shift = np.uint64(64 - bits)
-    one = two = np.uint64(0)  # hashes of the last character, and of the last two
+    one, two = _MIX, ~_MIX  # hashes of the last character and of the last two; at first, of the text's start
     at = size = place = 0
     while at < len(text):
         code, at = decode(text, at)
@@ -125,7 +127,9 @@ def _score(
 
 
 @kernel
-def _term_weights(data: np.ndarray, offsets: np.ndarray, order: int, bits: int, lead: int) -> tuple[np.ndarray, ...]:
+def _term_weights(
+    data: np.ndarray, offsets: np.ndarray, order: int, bits: int, lead: int
+) -> tuple[np.ndarray, ...]:
     buckets = np.empty(2 * order * (offsets[-1] - offsets[0]), np.int32)
     weights = np.empty(len(buckets), np.float32)
     bounds = np.zeros(len(offsets), np.int64)

@@ -38,7 +38,9 @@ def concatenate(parts: Sequence[Ids]) -> Ids:
     return Ids(np.concatenate([part.values for part in parts]), offsets_of(lengths))
 
 
-def heads(texts: pa.LargeStringArray, rows: np.ndarray, max_chars: int) -> tuple[pa.LargeStringArray, np.ndarray]:
+def heads(
+    texts: pa.LargeStringArray, rows: np.ndarray, max_chars: int
+) -> tuple[pa.LargeStringArray, np.ndarray]:
     """The first `max_chars` characters of these rows, and which of them were longer."""
     data, offsets, cut = _heads(*buffers(texts), frozen(rows), max_chars)
     return from_buffers(data, offsets), cut

@@ -136,7 +136,9 @@ def _encode(
 
 
 @kernel
-def _spell(ids: np.ndarray, lines: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, ...]:
+def _spell(
+    ids: np.ndarray, lines: np.ndarray, starts: np.ndarray, ends: np.ndarray
+) -> tuple[np.ndarray, ...]:
     out = np.empty((ends[ids.ravel()] - starts[ids.ravel()]).sum(), np.uint8)
     offsets = np.zeros(len(ids) + 1, np.int64)
     size = 0

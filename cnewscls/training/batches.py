@@ -1,0 +1,61 @@
+"""An epoch's batches: shuffled, of similar lengths, each row a random window of its text."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cnewscls.text.rows import PAD, Ids, pad
+from cnewscls.text.vocabulary import UNKNOWN
+
+BATCHES_A_POOL = 50  # rows are sorted by length only within a pool, so batches stay random
+OPENING_SHARE = 0.25  # of windows that start with the text, where its headline is
+
+
+class Batch(NamedTuple):
+    rows: np.ndarray
+    ids: np.ndarray
+    lengths: np.ndarray
+    wanted: np.ndarray  # a probability for each label
+
+
+@dataclass(frozen=True)
+class Batches:
+    ids: Ids
+    targets: np.ndarray
+    labels: int
+    size: int
+    window: int
+    word_dropout: float
+    distill: float
+    teacher: Callable[[np.ndarray], np.ndarray] | None  # padded ids to probabilities
+    seed: int
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.targets) / self.size)
+
+    def epoch(self, number: int, first: int = 0) -> Iterator[Batch]:
+        """From batch `first` on. Each batch depends only on the seed and its place, so a run can resume anywhere."""
+        random = np.random.default_rng([self.seed, number])
+        lengths = np.minimum(self.ids.lengths, self.window) if self.window else self.ids.lengths
+        order = random.permutation(len(lengths))
+        pools = np.arange(len(order)) // (self.size * BATCHES_A_POOL)
+        order = order[np.lexsort((lengths[order], pools))]
+        for place in random.permutation(len(self))[first:]:
+            rows = order[place * self.size : (place + 1) * self.size]
+            yield self._batch(rows, lengths[rows], np.random.default_rng([self.seed, number, place + 1]))
+
+    def _batch(self, rows: np.ndarray, lengths: np.ndarray, random: np.random.Generator) -> Batch:
+        starts = self.ids.offsets[rows]
+        skips = random.integers(self.ids.offsets[rows + 1] - starts - lengths + 1)
+        ids = pad(self.ids.values, starts + skips * (random.random(len(rows)) >= OPENING_SHARE), lengths)
+        ids = ids.astype(np.int32)
+        ids[(random.random(ids.shape) < self.word_dropout) & (ids != PAD)] = UNKNOWN
+        wanted = np.zeros((len(rows), self.labels), np.float32)
+        wanted[np.arange(len(rows)), self.targets[rows]] = 1
+        if self.teacher:
+            wanted += np.float32(self.distill) * (self.teacher(ids) - wanted)
+        return Batch(rows, ids, lengths, wanted)

@@ -1,0 +1,81 @@
+"""Where a new network's embeddings start."""
+
+import io
+import logging
+import os
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.utils.extmath import randomized_svd
+
+from cnewscls.errors import InputError
+from cnewscls.text.ngrams import NgramModel
+from cnewscls.text.rows import Ids
+from cnewscls.text.vocabulary import UNKNOWN, Vocabulary
+
+logger = logging.getLogger(__name__)
+
+SPREAD = 0.3  # the standard deviation that embeddings start with
+TOPIC_WORDS = 12_000_000  # more text than this changes the topics little
+
+
+def topic_vectors(ids: Ids, words: int, size: int, seed: int) -> np.ndarray:
+    """Latent semantic analysis of the training text: words that share documents start close together."""
+    counts = sparse.csr_array(
+        (np.ones(len(ids.values), np.int8), ids.values, ids.offsets), (len(ids.lengths), words)
+    )
+    chosen = np.random.default_rng(seed).random(counts.shape[0]) < TOPIC_WORDS / len(ids.values)
+    counts = counts[np.flatnonzero(chosen)].astype(np.float32)
+    counts.sum_duplicates()
+    matrix = TfidfTransformer(sublinear_tf=True).fit_transform(counts)
+    _, strengths, topics = randomized_svd(matrix, min(size, *matrix.shape), n_iter=2, random_state=seed)
+    vectors = topics.T * strengths ** float(os.environ.get("X_POW", 0))
+    return _spread(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
+
+
+def label_vectors(teacher: NgramModel, vocabulary: Vocabulary) -> np.ndarray:
+    """What the n-gram model makes of each word alone."""
+    scores = (
+        teacher.score(vocabulary.spell(np.arange(len(vocabulary), dtype=np.int32)[:, None]))[0] - teacher.bias
+    )
+    return _spread(scores - scores.mean(axis=1, keepdims=True))
+
+
+def read_vectors(path: str, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of the words that a word2vec text file has, and their vectors."""
+    ids = {word: place for place, word in enumerate(vocabulary.words) if place > UNKNOWN}
+    found: dict[int, np.ndarray] = {}
+    size = 0
+    # Published files hold a few words that were cut inside a character; those match nothing.
+    with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", "replace", newline="\n") as lines:
+        for number, line in enumerate(lines, 1):
+            word, _, numbers = line.rstrip().replace("\t", " ").partition(" ")
+            if word not in ids or (number == 1 and word.isdecimal() and numbers.isdecimal()):
+                continue
+            vector = _numbers(numbers)
+            size = size or len(vector)
+            if not size or len(vector) != size or not np.isfinite(vector).all():
+                raise InputError(
+                    f"{path}, line {number}: expected a word and {size or 'its'} numbers. "
+                    "--vectors takes word2vec's text format, not its binary one."
+                )
+            found.setdefault(ids[word], vector)
+    if len(found) == 0:
+        raise InputError(
+            f"{path} has no vector for any training word. It must be UTF-8, a word and its numbers a line."
+        )
+    logger.info("%s covers %d of %d words (%.1f%%).", path, len(found), len(ids), 100 * len(found) / len(ids))
+    return np.array(list(found)), _spread(np.stack(list(found.values())))
+
+
+def _numbers(text: str) -> np.ndarray:
+    try:
+        return np.array(text.split(), np.float32)
+    except ValueError:
+        return np.zeros(0, np.float32)
+
+
+def _spread(vectors: np.ndarray) -> np.ndarray:
+    return (vectors * (SPREAD / max(float(vectors.std()), 1e-9))).astype(np.float32)

@@ -1,0 +1,70 @@
+"""A corpus as ids: counting its words into a vocabulary, and encoding it on all cores."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from cnewscls.settings.machine import usable_cores
+from cnewscls.text.encoder import TextEncoder
+from cnewscls.text.rows import Ids, concatenate, heads
+from cnewscls.text.segmenters import spaced
+from cnewscls.text.vocabulary import Vocabulary
+from cnewscls.text.words import Segmenter
+
+ROWS_A_TASK = 2000
+T = TypeVar("T")
+
+
+def count_words(
+    texts: pa.LargeStringArray, rows: np.ndarray, segmenter: Segmenter, max_chars: int
+) -> Counter[str]:
+    def count(part: np.ndarray) -> pa.StructArray:
+        words = segmenter.segment(heads(texts, part, max_chars)[0])
+        return spaced(words._replace(rows=np.arange(len(words.starts) + 1))).value_counts()
+
+    counts: Counter[str] = Counter()
+    for found in _in_parts(count, rows):
+        counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+    return counts
+
+
+def choose_vocabulary(
+    counts: Counter[str], size: int, min_count: int, split_unknown: bool, known: Sequence[str] = ()
+) -> Vocabulary:
+    """The `known` words, then up to `size` of the most frequent others."""
+    if split_unknown:
+        counts = counts.copy()
+        kept = set(_most_frequent(counts, size, min_count)).union(known)
+        for word, count in list(counts.items()):
+            if word not in kept and len(word) > 1:
+                for character in word:
+                    counts[character] += count
+    for word in known:
+        counts.pop(word, None)
+    return Vocabulary.of([*known, *_most_frequent(counts, size, min_count)])
+
+
+def encode_rows(encoder: TextEncoder, texts: pa.LargeStringArray, rows: np.ndarray) -> Ids:
+    """In the narrowest integers that hold the ids, which halves a large corpus."""
+    kind = np.uint16 if len(encoder.vocabulary) <= 1 << 16 else np.int32
+
+    def encode(part: np.ndarray) -> Ids:
+        ids = encoder(texts, part).ids
+        return ids._replace(values=ids.values.astype(kind))
+
+    return concatenate(list(_in_parts(encode, rows)))
+
+
+def _most_frequent(counts: Counter[str], size: int, min_count: int) -> list[str]:
+    return sorted(
+        (word for word, count in counts.items() if count >= min_count), key=lambda w: (-counts[w], w)
+    )[:size]
+
+
+def _in_parts(work: Callable[[np.ndarray], T], rows: np.ndarray) -> Iterator[T]:
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        yield from pool.map(work, np.split(rows, range(ROWS_A_TASK, len(rows), ROWS_A_TASK)))

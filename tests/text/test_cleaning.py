@@ -1,0 +1,84 @@
+import sys
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cnewscls.text import cleaning
+from cnewscls.text.cleaning import Cleaner
+from cnewscls.text.utf8 import is_space
+
+CLEANER = Cleaner.create(True)
+
+
+def clean(*texts, max_chars=10_000, cleaner=CLEANER):
+    return cleaner(pa.array(texts, pa.large_string()), max_chars)
+
+
+@pytest.mark.parametrize(
+    ("raw", "expected"),
+    [
+        ('<p style="color:red">股市<b>上涨</b></p><p>成交放大</p>', "股市上涨 成交放大"),
+        ("<style>p{x:1}</style><script>var a='<p>';</script>正文<!-- 广告 -->", "正文"),
+        ("&nbsp&nbsp早盘&amp;午盘&#20013;&#x6587;", "早盘&午盘中文"),
+        ("&lt;p&gt;转义的&lt;/p&gt;", "转义的"),
+        ("<![CDATA[正文]]>", "正文"),
+        ("ＮＢＡ２０２４ａ，好！", "NBA2024a，好！"),
+        ("臺灣經濟發展裡", "台湾经济发展里"),
+        ("乾隆的著作", "乾隆的著作"),
+        ("\ufeff 甲\u200b乙\t\r\n\x00丙\u3000", "甲乙 丙"),
+        ("a<b 且 <红楼梦> 3<5 AT&T", "a<b 且 <红楼梦> 3<5 AT&T"),
+        ("😀é𠀀", "😀é𠀀"),
+        ("<div> &nbsp; </div>", ""),
+        ("前&#" + "9" * 5000 + ";后", "前 后"),
+    ],
+)
+def test_text_is_cleaned_to_what_a_reader_sees(raw, expected):
+    assert clean("前一行", raw, "后一行").texts.to_pylist() == ["前一行", expected, "后一行"]
+
+
+def test_markup_is_stripped_before_the_text_is_cut():
+    cleaned = clean('<span style="' + "x" * 500 + '">一二三四五</span>', "一二三  ", max_chars=3)
+    assert cleaned.texts.to_pylist() == ["一二三", "一二三"]
+    assert cleaned.cut.tolist() == [True, False]
+
+
+def test_with_cleaning_off_only_white_space_changes():
+    assert clean(" <b>臺Ａ</b>\n&amp;", cleaner=Cleaner.create(False)).texts[0].as_py() == "<b>臺Ａ</b> &amp;"
+
+
+def test_an_oversized_text_is_marked_and_its_neighbours_are_kept(monkeypatch):
+    monkeypatch.setattr(cleaning, "MAX_TEXT_BYTES", 6)
+    cleaned = clean("甲乙", "甲乙丙", "丁")
+    assert cleaned.texts.to_pylist() == ["甲乙", "", "丁"]
+    assert cleaned.oversized.tolist() == [False, True, False]
+
+
+def test_folding_never_makes_a_character_longer():
+    def size(code):
+        return len(chr(code).encode("utf-8", "surrogatepass"))
+
+    assert all(size(int(target)) <= size(code) for code, target in enumerate(CLEANER.folding))
+
+
+def test_white_space_is_what_python_splits_at():
+    codes = range(sys.maxunicode + 1)
+    assert [code for code in codes if is_space.py_func(code)] == [
+        code for code in codes if chr(code).isspace()
+    ]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.lists(st.text(st.characters(codec="utf-8") | st.sampled_from(" 中\n")), min_size=1), st.integers(1, 12)
+)
+def test_the_kernel_agrees_with_plain_python(texts, max_chars):
+    def plain(text):
+        folded = "".join(chr(CLEANER.folding[ord(c)]) if ord(c) < 0x10000 else c for c in text)
+        return " ".join(folded.replace("\0", "").split())[:max_chars].strip()
+
+    sliced = pa.array(["多余", *texts], pa.large_string())[1:]
+    assert Cleaner(CLEANER.folding, markup=False)(sliced, max_chars).texts.to_pylist() == [
+        plain(t) for t in texts
+    ]

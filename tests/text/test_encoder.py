@@ -1,0 +1,56 @@
+import numpy as np
+import pyarrow as pa
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cnewscls.text.encoder import TextEncoder
+from cnewscls.text.segmenters import PlainSegmenter, spaced
+from cnewscls.text.vocabulary import Vocabulary
+
+VOCABULARY = Vocabulary.of(["股市", "上涨", "大", "跌"])
+
+
+def array(texts):
+    return pa.array(texts, pa.large_string())
+
+
+def encode(texts, max_chars=100, max_tokens=100, split_unknown=False):
+    encoder = TextEncoder(PlainSegmenter(False), VOCABULARY, max_chars, max_tokens, split_unknown)
+    encoded = encoder(array(texts), np.arange(len(texts)))
+    return [row.tolist() for row in np.split(encoded.ids.values, encoded.ids.offsets[1:-1])], encoded
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text(st.characters(codec="utf-8") | st.sampled_from(" \u3000\t中"))))
+def test_the_plain_segmenters_cut_as_python_does(texts):
+    words = PlainSegmenter(False).segment(array(texts))
+    assert words.to_lists() == [text.split() for text in texts]
+    assert spaced(words).to_pylist() == [" ".join(text.split()) for text in texts]
+    assert PlainSegmenter(True).segment(array(texts)).to_lists() == [
+        list("".join(text.split())) for text in texts
+    ]
+
+
+def test_an_unknown_word_is_one_id_or_its_characters():
+    assert encode(["股市 大跌了"])[0] == [[2, 1]]
+    rows, encoded = encode(["股市 大跌了"], split_unknown=True)
+    assert rows == [[2, 4, 5, 1]]
+    assert (encoded.words, encoded.unknown_words) == (2, 1)
+
+
+def test_both_limits_cut_a_text_and_say_so():
+    rows, encoded = encode(["股市 上涨 大", "股市 上涨", "股市 大跌"], max_tokens=2, split_unknown=True)
+    assert (rows, encoded.cut.tolist()) == ([[2, 3], [2, 3], [2, 4]], [True, False, True])
+    rows, encoded = encode(["股市 大跌", "上涨"], max_chars=4)
+    assert (rows, encoded.cut.tolist()) == ([[2, 4], [3]], [True, False])
+
+
+def test_a_large_vocabulary_gives_every_word_its_line(tmp_path):
+    words = [f"词{number}" for number in range(70_000)]
+    Vocabulary.of(words).save(tmp_path)
+    encoded = Vocabulary.load(tmp_path).encode(PlainSegmenter(False).segment(array(words)), 1, False)
+    assert encoded.ids.values.tolist() == list(range(2, 70_002))
+
+
+def test_ids_are_spelled_back():
+    assert VOCABULARY.spell(np.array([[2, 1, 3], [5, 0, 0]], np.int32)).to_pylist() == ["股市 上涨", "跌"]
