@@ -31,9 +31,10 @@ def print_metrics(metrics: dict[str, Any]) -> None:
     click.echo("\nConfusion matrix (a row for each true class, a column for each answer):")
     names, counts = tables.confusion_rows(metrics)
     print_table([["", *names], *([name, *map(str, row)] for name, row in counts.items())])
+    interval = tables.between(metrics["accuracy_interval"])
     click.echo(
-        f"\nAccuracy {metrics['accuracy']:.2%} (95% interval {tables.between(metrics['accuracy_interval'])}), "
-        f"macro F1 {metrics['macro_f1']:.2%}, calibration error {metrics['ece']:.2%}, rows {metrics['rows']:,}."
+        f"\nAccuracy {metrics['accuracy']:.2%} (95% interval {interval}), rows {metrics['rows']:,}.\n"
+        f"Macro F1 {metrics['macro_f1']:.2%}, calibration error {metrics['ece']:.2%}."
     )
     for note in tables.caveats(metrics):
         click.echo(printable(note))

@@ -1,4 +1,4 @@
-"""Metrics in words and cells, the same for the terminal and for the report. A table's first row is its header."""
+"""Metrics in words and cells, for the terminal and the report alike. A table starts with its header."""
 
 from cnewscls.evaluation.metrics import Metrics
 
@@ -35,18 +35,64 @@ def confusion_rows(metrics: Metrics) -> tuple[list[str], dict[str, list[int]]]:
     return confusion["predicted"] + ["(unscored)"] * unscored, counts
 
 
+def coverage_table(metrics: Metrics) -> Table:
+    return [["Min confidence", "Rows kept", "Coverage", "Accuracy"]] + [
+        [f"{kept['threshold']:g}", f"{kept['rows']:,}", percent(kept["coverage"]), percent(kept["accuracy"])]
+        for kept in metrics["coverage"]
+    ]
+
+
+def group_table(by: Metrics) -> Table:
+    return [[by["column"], "Rows", "Accuracy", "95% interval", "Macro F1"]] + [
+        [
+            name or "(blank)",
+            f"{group['rows']:,}",
+            percent(group["accuracy"]),
+            between(group["accuracy_interval"]),
+            percent(group["macro_f1"]),
+        ]
+        for name, group in by["groups"].items()
+    ]
+
+
+def target_advice(target: Metrics) -> str:
+    wanted, kept = f"{100 * target['precision']:g}% precision", target["reached"]
+    if kept is None:
+        return f"No threshold gives {wanted} on these rows."
+    return (
+        f"For {wanted}, pass --min-confidence {kept['threshold']:g}: it keeps {percent(kept['coverage'])} of "
+        f"the rows, and {percent(kept['accuracy'])} of those are right "
+        f"(95% interval {between(kept['accuracy_interval'])})."
+    )
+
+
+def verdict(metrics: Metrics) -> str:
+    old = metrics["against"]
+    finding = (
+        "No significant difference" if old["verdict"] == "undecided" else f"Significantly {old['verdict']}"
+    )
+    return (
+        f"{finding} against the old model: accuracy {percent(old['accuracy'])} before, "
+        f"{percent(metrics['accuracy'])} now; {_rows(old['fixed'])} fixed, {old['broken']:,} broken "
+        f"(exact McNemar test, p = {old['p_value']:.2g})."
+    )
+
+
 def caveats(metrics: Metrics) -> list[str]:
     """What a reader must know to read the scores rightly."""
     notes = []
     if unknown := metrics["unknown_labels"]:
         rows = sum(metrics["per_class"][name]["support"] for name in unknown)
-        notes.append(f"Labels that the model does not know count as wrong ({_rows(rows)}): {_some(unknown)}.")
+        notes.append(f"Labels unknown to the model count as wrong ({_rows(rows)}): {_some(unknown)}.")
     if metrics["unscored"]:
         notes.append(
             f"Texts that are empty once cleaned, or oversized, count as wrong ({_rows(metrics['unscored'])})."
         )
     if absent := metrics["absent_labels"]:
         notes.append(f"Classes with no rows here are left out of macro F1: {_some(absent)}.")
+    for kind, rows in metrics.get("skipped", {}).items():
+        if rows:
+            notes.append(f"Skipped as {kind}, and not counted: {_rows(rows)}.")
     return notes
 
 

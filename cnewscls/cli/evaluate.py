@@ -1,0 +1,116 @@
+"""`cnewscls evaluate`."""
+
+import json
+import logging
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cnewscls.cli.options import json_option, model_option, options_from
+from cnewscls.cli.progress import show_progress
+from cnewscls.errors import CnewsclsError, UsageError
+from cnewscls.settings.fields import Settings, setting
+from cnewscls.settings.reading import ReadOptions
+from cnewscls.settings.scoring import RuntimeOptions
+
+if TYPE_CHECKING:
+    from cnewscls.inference.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(Settings):
+    target_precision: float = setting(
+        0.99, "Find the threshold at which this share of the kept rows is right.", low=0, high=1, metavar="P"
+    )
+    by: str | None = setting(None, "Also score each value of this column apart.", metavar="COLUMN")
+    against: str | None = setting(
+        None, "Compare row by row, and exit with 1 if significantly worse than it.", metavar="OLD_MODEL"
+    )
+    report: str | None = setting(None, "Also write a self-contained page.", metavar="FILE.html")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # A report replaces the last one unasked, so it must not be able to land on a data file.
+        if self.report is not None and not self.report.lower().endswith((".html", ".htm")):
+            raise UsageError(f"--report takes a name that ends in .html, not {self.report!r}.")
+
+
+@click.command("evaluate")
+@click.argument("data")
+@model_option
+@json_option
+@options_from(EvaluateOptions, ReadOptions, RuntimeOptions)
+def command(data: str, model: str, as_json: bool, **values: Any) -> None:
+    """Score a model on a labelled file.
+
+    \b
+    Example:
+      cnewscls evaluate cnews/cnews.test.txt --report report.html
+      cnewscls evaluate labelled.csv --by publisher --against old-model
+    """
+    options, reading, runtime = (
+        EvaluateOptions.pick(values),
+        ReadOptions.pick(values),
+        RuntimeOptions.pick(values),
+    )
+    from cnewscls.evaluation.evaluate import evaluate
+    from cnewscls.evaluation.report import render_report
+    from cnewscls.formats.atomic import replacing
+
+    scorer = _load(model, runtime)
+    old = None if options.against is None else _load(options.against, runtime)
+    report = replacing(options.report, overwrite=True) if options.report else nullcontext()
+    with report as page, show_progress() as progress:
+        result = evaluate(
+            data,
+            scorer,
+            reading,
+            target_precision=options.target_precision,
+            by=options.by,
+            old=old,
+            progress=progress,
+        )
+        if page is not None:
+            progress("Explaining the mistakes", None)
+            page.write(render_report(result, scorer, click.format_filename(data)).encode())
+    if as_json:
+        click.echo(json.dumps(result.metrics, ensure_ascii=False))
+    else:
+        _print(result.metrics)
+    if options.report:
+        logger.info("Wrote %s.", options.report)
+    if old and result.metrics["against"]["verdict"] == "worse":
+        raise CnewsclsError(
+            f"{model} is significantly worse than {options.against} on {data}. Keep the old model."
+        )
+
+
+def _load(folder: str, runtime: RuntimeOptions) -> "Scorer":
+    from cnewscls.bundle import read_manifest
+    from cnewscls.inference.scorer import Scorer
+
+    if runtime.precision != "fp32" or "fp32" in read_manifest(folder).exports:
+        return Scorer.load(folder, runtime)
+    from cnewscls.training.checkpoint_scorer import checkpoint_scorer
+
+    logger.info("%s has not been exported, so its checkpoint is scored.", folder)
+    return checkpoint_scorer(folder, runtime.device)
+
+
+def _print(metrics: dict[str, Any]) -> None:
+    from cnewscls.cli.tables import print_metrics, print_table
+    from cnewscls.evaluation import tables
+
+    print_metrics(metrics)
+    click.echo()
+    print_table(tables.coverage_table(metrics))
+    click.echo(tables.target_advice(metrics["target"]))
+    if "by" in metrics:
+        click.echo()
+        print_table(tables.group_table(metrics["by"]))
+    if "against" in metrics:
+        click.echo(f"\n{tables.verdict(metrics)}")

@@ -1,0 +1,113 @@
+"""The words behind a label, by occlusion: take a word out, score again, and see what the label loses.
+
+It asks only the scorer, so it serves every architecture and needs no torch.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cnewscls.formats.arrays import from_strings, widened
+from cnewscls.inference.scorer import Scorer
+from cnewscls.settings.machine import usable_cores
+
+MAX_CHARS = 2000  # the cost grows with the square of the length
+MAX_WORDS = 8
+FAINT = 0.1  # a word with less than this share of the first one's weight is not named
+TEXTS_A_CALL = 32
+_CHARACTER = re.compile(r"[A-Za-z0-9]+|\S")
+
+Span = tuple[int, int]
+
+
+class Reason(NamedTuple):
+    word: str
+    weight: float  # the fall in the label's log-odds when all its spans are blanked
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    text: str  # cleaned, and cut to the part that was examined
+    reasons: list[Reason]  # heaviest first
+
+
+def explain(scorer: Scorer, text: str, label: str) -> Explanation:
+    text = scorer.cleaner(text_array([text]), min(scorer.max_chars, MAX_CHARS)).texts[0].as_py()
+    network = scorer.manifest.network
+    by_word = network is not None and network.segmenter != "char"
+    spans = _words(scorer, text) if by_word else [found.span() for found in _CHARACTER.finditer(text)]
+    if network and not scorer.ngram and len(spans) > network.max_tokens:
+        spans = spans[: network.max_tokens]
+        text = text[: spans[-1][1]]
+    reasons = _weigh(scorer, text, label, spans)
+    if not by_word:
+        reasons = _weigh(scorer, text, label, _phrases(reasons))
+    heaviest = [reason for reason in reasons[:MAX_WORDS] if reason.weight > max(0, FAINT * reasons[0].weight)]
+    return Explanation(text, heaviest)
+
+
+def text_array(texts: Sequence[str]) -> pa.LargeStringArray:
+    return widened(from_strings(texts))
+
+
+def blanked(text: str, spans: Iterable[Span]) -> str:
+    """A space takes each span's place, so that its neighbours do not join into a new word."""
+    edges = [0, *(edge for span in sorted(spans) for edge in span), len(text)]
+    return " ".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+
+
+def _words(scorer: Scorer, text: str) -> list[Span]:
+    assert scorer.encoder
+    spans, end = [], 0
+    for word in scorer.encoder.segmenter.segment(text_array([text])).to_lists()[0]:
+        start = text.index(word, end)
+        end = start + len(word)
+        spans.append((start, end))
+    return spans
+
+
+def _phrases(characters: list[Reason]) -> list[Span]:
+    """Words for a model that has none: two characters in a row that both matter are one.
+
+    Weighing pairs directly would favour those that straddle two words, since blanking one spoils both.
+    """
+    weights = {span: reason.weight for reason in characters if reason.weight > 0 for span in reason.spans}
+    spans = sorted(weights)
+    pairs = [(left, right) for left, right in pairwise(spans) if right[1] - left[0] == 2]
+    phrases = []
+    for left, right in sorted(pairs, key=lambda pair: -min(weights[pair[0]], weights[pair[1]])):
+        if left in weights and right in weights:
+            phrases.append((left[0], right[1]))
+            del weights[left], weights[right]
+    return phrases + list(weights)
+
+
+def _weigh(scorer: Scorer, text: str, label: str, spans: Iterable[Span]) -> list[Reason]:
+    """Each distinct word, heaviest first. Its repeats go with it, or they would cover for each other."""
+    places = defaultdict(list)
+    for start, end in sorted(spans):
+        if any(map(str.isalnum, text[start:end])):
+            places[text[start:end]].append((start, end))
+    whole, *without = _log_odds(scorer, [text, *(blanked(text, found) for found in places.values())], label)
+    reasons = [Reason(word, whole - odds, places[word]) for word, odds in zip(places, without, strict=True)]
+    return sorted(reasons, key=lambda reason: -reason.weight)
+
+
+def _log_odds(scorer: Scorer, texts: list[str], label: str) -> list[float]:
+    """Unlike a probability, they still move when the model is all but certain."""
+    parts = [text_array(texts[start : start + TEXTS_A_CALL]) for start in range(0, len(texts), TEXTS_A_CALL)]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        probabilities = np.concatenate([scores.probabilities for scores in pool.map(scorer.score, parts)])
+    # With its only word gone a text is not scored: then every label is as likely as any other.
+    probabilities = np.nan_to_num(probabilities, nan=1).clip(np.finfo(np.float32).tiny)
+    column = scorer.labels.index(label)
+    others = np.delete(probabilities, column, axis=1).sum(axis=1)
+    return (np.log(probabilities[:, column]) - np.log(others)).tolist()

@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Train into a dated folder, export, compare with the model in use, and switch over unless the new one is
+# significantly worse. Jobs name the link MODELS/current. Nothing is deleted, so a running job keeps its model.
+#
+#   jobs/retrain.sh models held-out.csv --train news.csv --cascade -- --by publisher
+set -euo pipefail
+
+refuse() {
+    echo "$1" >&2
+    exit 2
+}
+
+[[ $# -ge 2 && $1 != -* && $2 != -* ]] ||
+    refuse "Usage: $0 MODELS HELD_OUT [TRAIN_OPTION...] [-- EVALUATE_OPTION...]"
+models=$1 held_out=$2
+shift 2
+name=$(date -u +%Y-%m-%dT%H%M%SZ)-$$
+new=$models/$name
+current=$models/current
+
+[[ -e $held_out || $held_out == *://* ]] || refuse "$held_out does not exist. Name labelled rows to compare on."
+[[ -L $current || ! -e $current ]] ||
+    refuse "$current is not a link. Rename it, and run: ln -s NEW_NAME $current"
+
+train=(train)
+while [[ $# -gt 0 && $1 != -- ]]; do
+    train+=("$1")
+    shift
+done
+evaluate=(evaluate "$held_out" "${@:2}" --json --report "$new/report.html")
+
+trap 'echo "Not switched: $current is as it was." >&2' ERR
+mkdir -p "$models"
+nice cnewscls "${train[@]}" --model "$new"
+nice cnewscls export-onnx --model "$new"
+# A job that runs the current model at another precision must find that file in the new one too.
+for precision in fp16 int8; do
+    if [[ -e $current/serving/network.$precision.onnx ]]; then
+        nice cnewscls export-onnx --model "$new" --precision "$precision"
+    fi
+done
+if [[ -L $current ]]; then
+    evaluate+=(--against "$current")
+fi
+nice cnewscls "${evaluate[@]}" --model "$new" >"$new/evaluation.json"
+
+# Moving a link into the folder is one rename. `ln -sf` may leave a moment with no link, and macOS has no `mv -T`.
+ln -s "$name" "$new/current"
+mv -f "$new/current" "$models/"
+echo "$current now points to $name." >&2
