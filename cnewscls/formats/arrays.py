@@ -16,10 +16,10 @@ def from_numpy(values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
 
 def to_numpy(array: pa.Array) -> np.ndarray:
     """An integer or boolean array's values. Those of nulls are arbitrary."""
-    data, span = array.buffers()[1] or b"", slice(array.offset, array.offset + len(array))
+    data = array.buffers()[1] or b""
     if array.type == pa.bool_():
-        return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[span].view(bool)
-    return np.frombuffer(data, str(array.type), span.stop)[span]
+        return _flags(data, array)
+    return np.frombuffer(data, str(array.type), array.offset + len(array))[array.offset :]
 
 
 def from_bytes(values: Sequence[bytes | None]) -> pa.StringArray:
@@ -62,8 +62,12 @@ def has_offsets(kind: pa.DataType) -> bool:
     return kind.num_fields == 0 and not isinstance(kind, pa.BaseExtensionType) and kind in _OFFSET_TYPES
 
 
+def nulls_hide_bytes(array: pa.Array) -> bool:
+    return bool(array.null_count and np.diff(offsets(array))[~_flags(array.buffers()[0], array)].any())
+
+
 def widened(array: pa.Array) -> pa.LargeStringArray:
-    """A string or binary array without nulls as large strings, over the same bytes and unchecked."""
+    """A string or binary array as large strings without nulls, over the same bytes and unchecked."""
     bounds = offsets(array).astype(np.int64)
     return pa.LargeStringArray.from_buffers(len(array), pa.py_buffer(bounds - bounds[0]), contents(array))
 
@@ -86,6 +90,11 @@ def row_bytes(array: pa.Array) -> np.ndarray:
     if pa.types.is_dictionary(array.type) and len(array.dictionary):
         return row_bytes(array.dictionary).take(to_numpy(array.indices).astype(np.int64), mode="clip")
     return np.full(len(array), array.nbytes // max(len(array), 1))
+
+
+def _flags(bits: pa.Buffer, array: pa.Array) -> np.ndarray:
+    unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
+    return unpacked[array.offset : array.offset + len(array)].view(bool)
 
 
 def _bits(flags: np.ndarray | None) -> pa.Buffer | None:

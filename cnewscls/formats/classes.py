@@ -14,7 +14,7 @@ FASTTEXT_PREFIX = "__label__"
 
 def tidy_label(label: str) -> str:
     """A spreadsheet's 3.0 is the label 3. A BOM lies inside files that were joined end to end."""
-    label = label.replace("\ufeff", "").strip().removeprefix(FASTTEXT_PREFIX)
+    label = label.replace("\ufeff", "").strip().strip('"').removeprefix(FASTTEXT_PREFIX)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", label)
 
 

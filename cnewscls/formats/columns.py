@@ -52,7 +52,9 @@ def choose_text_columns(
 
 def missing_column(where: str, what: str, schema: pa.Schema, flag: str) -> InputError:
     shown = [repr(name[:30]) for name in schema.names[:30]] + ["..."] * (len(schema) > 30)
-    return InputError(f"{where} has no {what}. Its columns are {', '.join(shown)}. Name one with {flag}.")
+    prose = any(len(name) > 10 and not name.isascii() for name in schema.names)
+    remedy = f"Name one with {flag}" + ", or add a header row if those are data" * prose
+    return InputError(f"{where} has no {what}. Its columns are {', '.join(shown)}. {remedy}.")
 
 
 def column_text(batch: pa.RecordBatch, name: str) -> pa.LargeStringArray:
@@ -67,7 +69,7 @@ def is_valid(texts: pa.LargeStringArray) -> bool:
     return is_utf8(data) and not np.any(firsts & 0xC0 == 0x80)
 
 
-def join_text(batch: pa.RecordBatch, columns: Sequence[str]) -> pa.LargeStringArray:
+def join_text(batch: pa.RecordBatch, columns: Sequence[str], *, checked: bool = False) -> pa.LargeStringArray:
     """The columns' text, joined by a space. Null counts as blank, and damaged bytes become U+FFFD."""
     texts = [column_text(batch, name) for name in columns]
     joined = texts[0]
@@ -75,7 +77,7 @@ def join_text(batch: pa.RecordBatch, columns: Sequence[str]) -> pa.LargeStringAr
         import pyarrow.compute as pc
 
         joined = pc.binary_join_element_wise(*texts, text_scalar(" "))
-    if is_valid(joined):
+    if checked or is_valid(joined):
         return joined
     rows = joined.view(pa.large_binary()).to_pylist()
     return widened(from_strings([row.decode(errors="replace") for row in rows]))

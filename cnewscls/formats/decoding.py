@@ -9,7 +9,8 @@ import numpy as np
 
 from cnewscls.errors import InputError
 from cnewscls.formats.arrays import is_utf8
-from cnewscls.formats.streams import Stream
+from cnewscls.formats.streams import HEAD_BYTES, Stream
+from cnewscls.formats.suffixes import named_format
 from cnewscls.settings.reading import ReadOptions
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _ENCODINGS = ["utf_8", "gb18030", "utf_16"]  # the earlier wins where several fi
 _SAMPLE_BYTES = 1024
 
 # Damage in any encoding becomes the byte 0xFF, which UTF-8 never has, so one check finds its line.
-codecs.register_error("cnewscls.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("cnewscls.mark", lambda error: ("\udcff", error.end))
 
 
 class Block(NamedTuple):
@@ -33,11 +34,10 @@ def detect_encoding(head: bytes) -> str | None:
     from charset_normalizer import from_bytes
 
     start = 0 if head.isascii() else int((np.frombuffer(head, np.uint8) >= 0x80).argmax())
-    sample = head[start : start + _SAMPLE_BYTES]
-    if len(head) > start + _SAMPLE_BYTES:
-        pairs = np.flatnonzero(np.frombuffer(head, np.uint8)[start + 1 :: 2] < 0x30) + 1
-        ends = 2 * pairs[np.searchsorted(pairs, _SAMPLE_BYTES // 2) :]
-        sample = head[start : start + ends[0]] if len(ends) else head[start:]
+    # A pair that ends in a byte below 0x30 ends a character in all three encodings.
+    ends = start + 2 + 2 * np.flatnonzero(np.frombuffer(head, np.uint8)[start + 1 :: 2] < 0x30)
+    ends = ends[ends >= start + _SAMPLE_BYTES]
+    sample = head[start : ends[0]] if len(ends) else head[start:] if len(head) < HEAD_BYTES else b""
     found = from_bytes(sample, 1, 16, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
     return min((match.encoding for match in found), key=_ENCODINGS.index, default=None)
 
@@ -49,12 +49,13 @@ class Text:
         if self.encoding in ("gbk", "gb2312"):  # files so named often hold characters of the superset
             self.encoding = "gb18030"
         head = stream.head.decode(self.encoding, "replace").removeprefix("\ufeff")
-        self._old_mac = "\n" not in head and (head.endswith("\r") or head.count("\r") > 100)
+        table = (options.format or named_format(self.name)) in ("csv", "tsv")
+        self._old_mac = "\n" not in head and (head.endswith("\r") or head.count("\r") > (0 if table else 100))
         self.head = head.replace("\r", "\n") if self._old_mac else head
         self._warned = False
 
     def blocks(self) -> Iterator[Block]:
-        """Only a line feed ends a line: not a lone CR, NUL, 0x1A or U+2028."""
+        """NUL, 0x1A and U+2028 end no line, and nor does a lone CR in a file that has line feeds."""
         line, pending, size = 1, list[bytes](), 0
         for chunk in self._chunks():
             end = chunk.rfind(b"\n") + 1

@@ -40,7 +40,7 @@ class LabelledSource:
             labels = _Labels(source)
             kept = {f"keep:{name}": _column(source, name, "its exact name") for name in self._keep}
             for part in source.parts:
-                texts = join_text(part.batch, source.text_columns)
+                texts = source.texts(part.batch)
                 present = to_numpy(pc.match_substring_regex(texts, _VISIBLE))
                 self.blank += int((~present).sum())
                 names, usable = labels.of(part, present)
@@ -111,7 +111,7 @@ class _Labels:
         faulty = wanted & np.array([fault is not None for fault in faults])[codes]
         for at in np.flatnonzero(faulty):
             unsplit = not self.source.has_header and not part.batch[self.column][at].is_valid
-            cause = "no label was found (expected label<TAB>text)" if unsplit else faults[codes[at]]
+            cause = "no label was found (not label<TAB>text? See --format)" if unsplit else faults[codes[at]]
             self.source.request.reject(self.source.place(part.numbers[at]), str(cause))
         names = [(self.classes or {}).get(label, label) for label in labels]
         return from_strings(names).take(encoded.indices), wanted & ~faulty

@@ -70,7 +70,7 @@ def _layout(text: Text, request: Request) -> Layout:
 
 
 def _sides(lines: list[str]) -> tuple[list[str], list[str]]:
-    tabbed = [line for line in lines if "\t" in line]
+    tabbed = [line.rstrip() for line in lines if "\t" in line.rstrip()]
     return [tidy_label(t.partition("\t")[0]) for t in tabbed], [
         tidy_label(t.rpartition("\t")[2]) for t in tabbed
     ]
@@ -104,7 +104,23 @@ def _parts(text: Text, layout: Layout, schema: pa.Schema) -> Iterator[Part]:
         feeds = np.flatnonzero(codes == ord("\n"))
         starts = np.concatenate([[0], feeds[:-1] + 1])
         columns = layout(data, starts, feeds - (codes[feeds - 1] == ord("\r")))
+        if layout in (_label_first, _label_last) and b'"' in data:
+            columns = _unquoted(*columns)
         yield Part(pa.RecordBatch.from_arrays(columns, schema=schema), first_line + np.arange(len(feeds)))
+
+
+def _unquoted(labels: pa.Array, texts: pa.Array) -> list[pa.Array]:
+    """Takes off the quotes that a spreadsheet put around a text. Those of a bare quotation stay."""
+    import pyarrow.compute as pc
+
+    needed = pc.or_(pc.match_substring_regex(texts, r'^".*(""|\t).*"$'), pc.starts_with(labels, '"'))
+    if not needed.true_count:
+        return [labels, texts]
+    quoted = pc.and_(
+        pc.match_substring_regex(texts, r'^"([^"]|"")*"$'), pc.and_kleene(needed, labels.is_valid())
+    )
+    inner = pc.replace_substring(pc.utf8_slice_codeunits(texts, 1, -1), '""', '"')
+    return [pc.utf8_trim(labels, '"'), pc.if_else(quoted, inner, texts)]
 
 
 def _plain(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[pa.Array]:

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cnewscls.errors import InputError, OutputError
-from cnewscls.formats.arrays import row_bytes
-from cnewscls.formats.source import Part, Request, Source, has_dictionary
+from cnewscls.formats.batching import bounded, has_dictionary
+from cnewscls.formats.source import Part, Request, Source
 from cnewscls.formats.streams import Stream
 
 STEP_ROWS = 512  # bounds the damage when long texts suddenly follow short ones
@@ -38,44 +38,60 @@ def read(stream: Stream, request: Request) -> Source:
             page_checksum_verification=True,
         )
         reading = _Reading(file, stream.name, request)
-        source = Source(stream.name, request, file.schema_arrow, reading, reading.fraction, "row")
-    source.int96 = any(column.physical_type == "INT96" for column in file.schema)
-    if file.num_row_groups and file.metadata.num_columns:
-        chunks = map(file.metadata.row_group(0).column, range(file.metadata.num_columns))
-        largest = max(chunks, key=lambda chunk: chunk.total_compressed_size)
-        source.codec = _CODECS.get(largest.compression, source.codec)
+        source = Source(stream.name, request, file.schema_arrow, reading.parts(), reading.fraction, "row")
+        source.int96 = any(column.physical_type == "INT96" for column in file.schema)
+        source.codec = _codec(file.metadata)
     return source
 
 
+def _codec(metadata: pq.FileMetaData) -> str:
+    """That of the largest column."""
+    chunks = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_row_groups else ()
+    largest = max(chunks, key=lambda chunk: chunk.total_compressed_size, default=None)
+    return _CODECS.get(largest.compression, "snappy") if largest else "snappy"
+
+
 class _Reading:
-    """Sizes each read by the one before, since the metadata does not tell how far a dictionary expands."""
+    """Sizes each read by the one before, since the metadata does not tell how far repeats expand."""
 
     def __init__(self, file: pq.ParquetFile, name: str, request: Request) -> None:
-        self.file, self.name, self.budget = file, name, request.batch_bytes // 3
+        self.file, self.name, self.request = file, name, request
+        self.budget = request.batch_bytes // 3
+        self.step, self.done = 4, 0
         # Each read copies a dictionary column's whole dictionary, and such reads are not joined later.
         self.max_step = request.batch_rows if has_dictionary(file.schema_arrow) else STEP_ROWS
-        self.done, self.step = 0, 4
+        self.growing = [
+            at for at, kind in enumerate(file.schema_arrow.types) if "dictionary<" not in str(kind)
+        ]
 
     def fraction(self) -> float:
         return self.done / max(self.file.metadata.num_rows, 1)
 
-    def __iter__(self) -> Iterator[Part]:
-        for group in range(self.file.num_row_groups):
-            about = self.file.metadata.row_group(group)
-            end = self.done + about.num_rows
-            limit = min(self.max_step, self.budget * about.num_rows // max(about.total_byte_size, 1))
-            with _named(f"{self.name}, row group {group + 1} (rows {self.done + 1} to {end})"):
-                yield from self._group(group, max(limit, 1))
-                if self.done != end:
-                    raise OSError("rows are missing")
-
-    def _group(self, group: int, limit: int) -> Iterator[Part]:
-        for batch in self.file.iter_batches(min(self.step, limit), [group], use_threads=False):
-            size = sum(int(row_bytes(column).sum()) for column in batch.columns)
-            self.step = max(1, min(8 * self.step, limit, self.budget * len(batch) // max(size, 1)))
-            self.file.reader.set_batch_size(self.step)
+    def parts(self) -> Iterator[Part]:
+        request = self.request
+        for batch in bounded(self._steps(), self.file.schema_arrow, request.batch_bytes, request.batch_rows):
             self.done += len(batch)
             yield Part(batch, np.arange(self.done - len(batch), self.done) + 1)
+
+    def _steps(self) -> Iterator[pa.RecordBatch]:
+        start = 0
+        for group in range(self.file.num_row_groups):
+            about = self.file.metadata.row_group(group)
+            with _named(f"{self.name}, row group {group + 1} (rows {start + 1} to {start + about.num_rows})"):
+                yield from self._group(group, about)
+            start += about.num_rows
+
+    def _group(self, group: int, about: pq.RowGroupMetaData) -> Iterator[pa.RecordBatch]:
+        left = about.num_rows
+        limit = max(1, min(self.max_step, self.budget * left // max(about.total_byte_size, 1)))
+        for batch in self.file.iter_batches(min(self.step, limit), [group], use_threads=False):
+            size = batch.select(self.growing).get_total_buffer_size()
+            self.step = max(1, min(8 * self.step, limit, self.budget * len(batch) // max(size, 1)))
+            self.file.reader.set_batch_size(self.step)
+            left -= len(batch)
+            yield batch
+        if left:
+            raise OSError(f"{left} rows are missing")
 
 
 @contextmanager

@@ -65,6 +65,8 @@ def _read(stream: Stream, request: Request) -> Source:
     if _ARCHIVE.match(stream.head):
         raise InputError(f"{stream.name} is an archive of several files. Unpack it, and pass the folder.")
     text = Text(stream, request.options)
+    if not request.options.encoding and text.encoding != "utf-8":
+        log.info("%s: reading it as %s. --encoding overrides that.", text.name, text.encoding.upper())
     format = given or _text_format(text, request, named)
     if format == "jsonl":
         return jsonl.read(text, request)

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import InputError
-from cnewscls.formats.arrays import row_bytes
+from cnewscls.formats.batching import bounded
+from cnewscls.formats.columns import join_text
 from cnewscls.settings.reading import ReadOptions
 
 BATCH_BYTES = 2 << 20
@@ -57,26 +58,12 @@ class Source:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """One pass over the rows. A batch is over `batch_bytes` only if it is a single row."""
-        max_bytes, max_rows = self.request.batch_bytes, self.request.batch_rows
-        # Joining dictionaries would reorder their values and can overflow their indices.
-        joinable = not has_dictionary(self.schema)
-        pending: list[pa.RecordBatch] = []
-        size = rows = 0
-        for part in self.parts:
-            for piece, piece_size in _pieces(part.batch, max_bytes, max_rows):
-                if pending and not (
-                    joinable and size + piece_size <= max_bytes and rows + len(piece) <= max_rows
-                ):
-                    yield _joined(pending)
-                    pending, size, rows = [], 0, 0
-                pending.append(piece)
-                size, rows = size + piece_size, rows + len(piece)
-        if pending:
-            yield _joined(pending)
+        batches = (part.batch for part in self.parts)
+        return bounded(batches, self.schema, self.request.batch_bytes, self.request.batch_rows)
 
-
-def has_dictionary(schema: pa.Schema) -> bool:
-    return any("dictionary<" in str(kind) for kind in schema.types)
+    def texts(self, batch: pa.RecordBatch) -> pa.LargeStringArray:
+        """`join_text` of one of these batches, without repeating the check that reading has made."""
+        return join_text(batch, self.text_columns, checked=self.request.options.encoding_errors == "strict")
 
 
 def string_schema(names: Iterable[str]) -> pa.Schema:
@@ -86,18 +73,3 @@ def string_schema(names: Iterable[str]) -> pa.Schema:
 def check_width(place: str, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise InputError(f"{place}: more columns than the limit of {MAX_COLUMNS}. Keep those that you need.")
-
-
-def _pieces(batch: pa.RecordBatch, max_bytes: int, max_rows: int) -> Iterator[tuple[pa.RecordBatch, int]]:
-    sizes = sum(map(row_bytes, batch.columns), np.zeros(len(batch), np.int64))
-    ends = np.concatenate([[0], np.cumsum(sizes)])
-    start = 0
-    while start < len(batch):
-        fitting = int(np.searchsorted(ends, ends[start] + max_bytes, "right")) - 1
-        stop = min(max(fitting, start + 1), start + max_rows)
-        yield batch.slice(start, stop - start), int(ends[stop] - ends[start])
-        start = stop
-
-
-def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cnewscls.formats.arrays import contents, from_strings, text_scalar, widened
+from cnewscls.formats.arrays import contents, from_strings, is_utf8, text_scalar, widened
 from cnewscls.formats.values import HOLDS_JSON, NULL_IS_ABSENT, as_text, decoded, marked, to_json
 
 _FORMULA = r"^([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
@@ -36,7 +36,8 @@ class Delimited:
     def _write_rows(self, columns: list[pa.LargeStringArray]) -> None:
         between, end = text_scalar(self.delimiter), text_scalar(self.line_end)
         pieces = [piece for column in columns for piece in (self._cells(column), between)]
-        self.sink.write(contents(_concatenated(*pieces[:-1], end)))
+        data = contents(_concatenated(*pieces[:-1], end))
+        self.sink.write(data if is_utf8(data) else bytes(data).decode(errors="backslashreplace").encode())
 
     def _cells(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
         if self.spreadsheet_safe:

@@ -80,7 +80,7 @@ class Stream:
         self._compression = next((name for name, sign in _SIGNATURES.items() if re.match(sign, first)), None)
         self._unpacked: Any = self._raw
         if self._compression == "xz":  # pyarrow has no xz
-            self._unpacked = lzma.LZMAFile(self._raw)  # noqa: SIM115
+            self._unpacked = lzma.LZMAFile(self._unpacked)  # noqa: SIM115
         elif self._compression:
             self._unpacked = pa.CompressedInputStream(pa.PythonFile(self._raw, "r"), self._compression)
         self._started = False

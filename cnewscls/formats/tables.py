@@ -105,9 +105,7 @@ def _fitting(source: Source, rows: Iterable[Row]) -> Iterator[tuple[int, list[st
         if len(cells) == width or (len(cells) > width and not filled(cells[width:])):
             yield number, cells[:width], sum(map(len, cells)) + width
         else:
-            cause = (
-                f"{len(cells)} fields where the header has {width} (is a separator or line break unquoted?)"
-            )
+            cause = f"the header has {width} fields and this row {len(cells)} (are quotes missing?)"
             source.request.reject(source.place(number), cause)
 
 

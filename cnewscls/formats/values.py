@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from cnewscls.formats.arrays import from_strings, has_offsets, widened
+from cnewscls.formats.arrays import from_strings, has_offsets, nulls_hide_bytes, widened
 
 # Field metadata from the JSON Lines reader, so that values leave as they came.
 HOLDS_JSON = b"cnewscls.holds_json"  # the values are nested or of several types, and are kept as JSON text
@@ -33,7 +33,7 @@ def as_text(field: pa.Field, array: pa.Array) -> pa.LargeStringArray:
         )
     elif not has_offsets(array.type):
         array = _cast(array)
-    return widened(array.fill_null(_empty(array.type)) if array.null_count else array)
+    return widened(array.fill_null(_empty(array.type)) if nulls_hide_bytes(array) else array)
 
 
 def _cast(array: pa.Array) -> pa.Array:

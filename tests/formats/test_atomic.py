@@ -1,0 +1,52 @@
+import os
+
+import pytest
+
+from cnewscls.errors import OutputError
+from cnewscls.formats.atomic import replacing
+
+
+@pytest.fixture(params=["path", "uri"])
+def name_of(request):
+    return str if request.param == "path" else lambda path: path.as_uri()
+
+
+def test_the_old_file_stays_whole_until_the_new_one_is(tmp_path, name_of):
+    path = tmp_path / "新 folder" / "out.csv.gz"
+    with replacing(name_of(path), overwrite=False) as sink:
+        sink.write(b"old")
+        assert [name[0] for name in os.listdir(path.parent)] == ["."]
+    with replacing(name_of(path), overwrite=True) as sink:
+        sink.write(b"new")
+        assert path.read_bytes() == b"old"
+    assert (path.read_bytes(), os.listdir(path.parent)) == (b"new", [path.name])
+
+
+def test_an_interruption_leaves_nothing(tmp_path, name_of):
+    with pytest.raises(KeyboardInterrupt), replacing(name_of(tmp_path / "out.csv"), overwrite=False) as sink:
+        sink.write(b"half")
+        raise KeyboardInterrupt
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.csv", "--overwrite"), ("", "is a folder"), ("a.csv/b", "cannot be")]
+)
+def test_a_name_that_is_taken_is_refused_before_any_work(tmp_path, save, name_of, name, message):
+    save("a.csv", "old")
+    with pytest.raises(OutputError, match=message), replacing(name_of(tmp_path / name), overwrite=False):
+        pytest.fail("work began")
+
+
+def test_a_link_is_written_through_and_a_private_file_stays_private(tmp_path):
+    (tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to("real")
+    with replacing(str(tmp_path / "link"), overwrite=True) as sink:
+        sink.write(b"new")
+    assert ((tmp_path / "real").read_bytes(), (tmp_path / "real").stat().st_mode & 0o777) == (b"new", 0o600)
+
+
+def test_a_dash_is_stdout(capfdbinary):
+    with replacing("-", overwrite=False) as sink:
+        sink.write(b"rows")
+    assert capfdbinary.readouterr().out == b"rows"
