@@ -25,7 +25,9 @@ def check_build(driver_major: int, built_for: str | None) -> None:
 
 
 def take_step(device: str) -> None:
-    shape = Shape("textrnn", "lstm", layers=1, embedding_dim=8, hidden_size=8, projection=0, words=4, labels=2)
+    shape = Shape(
+        "textrnn", "lstm", layers=1, embedding_dim=8, hidden_size=8, projection=0, words=4, labels=2
+    )
     try:
         network = build_network(shape).to(device)
         loss = network(torch.tensor([[2, 3], [2, 0]], device=device), torch.tensor([2, 1])).sum()

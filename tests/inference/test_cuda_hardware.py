@@ -1,0 +1,121 @@
+"""The CUDA path on a real card: `make gpu-check`. Without a card these fail; they never skip."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import cnewscls
+from cnewscls import Classifier, bundle
+from cnewscls.exporting import parity
+from cnewscls.inference.scorer import Scorer
+from cnewscls.networks.checkpoint import forward, load_network
+from cnewscls.settings.scoring import RuntimeOptions
+from cnewscls.training.checkpoint_scorer import torch_device
+
+pytestmark = pytest.mark.gpu
+
+DEVICE, PROVIDER = "cuda:0", "CUDAExecutionProvider"
+TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}  # of a probability, against fp32 on the CPU
+LAYERS = 2
+NETWORKS = [
+    (arch, cell) for arch in ("textrnn", "textrnn-att", "textrcnn") for cell in ("lstm", "gru", "rnn")
+]
+
+
+@pytest.fixture(scope="module")
+def texts(sample_rows):
+    """From one character to past the token limit."""
+    texts = [text for _, text in sample_rows]
+    return [*texts, "球", "".join(texts[:5]), "".join(texts)]
+
+
+@pytest.fixture(scope="module", params=NETWORKS, ids="-".join)
+def network(request, train_tiny, tmp_path_factory):
+    (arch, cell), folder = request.param, tmp_path_factory.mktemp("network") / "model"
+    train_tiny(folder, arch=arch, cell=cell, layers=LAYERS, device="cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parity, "MIN_AGREEMENT", 0.9)  # of 36 rows, one near tie would refuse the export
+        cnewscls.export_onnx(folder, precision="fp16")
+    return folder
+
+
+def on_the_cpu(folder, texts):
+    return Classifier.load(folder, "cpu").predict_proba(texts)
+
+
+def providers_of(folder, precision, operator):
+    session = Scorer.load(folder, RuntimeOptions(DEVICE, precision)).runner.session
+    parts = session.get_provider_graph_assignment_info()
+    return [part.ep_name for part in parts for node in part.get_nodes() if node.op_type == operator]
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_each_recurrent_layer_is_one_node_on_the_card(network, precision):
+    cell = bundle.read_manifest(network).network.shape.cell
+    assert providers_of(network, precision, cell.upper()) == [PROVIDER] * LAYERS
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_the_card_agrees_with_the_cpu(network, precision, texts):
+    found = Classifier.load(network, DEVICE, precision).predict_proba(texts)
+    np.testing.assert_allclose(found, on_the_cpu(network, texts), atol=TOLERANCE[precision])
+
+
+def test_a_row_scores_the_same_alone_and_from_many_threads(network, texts):
+    classifier = Classifier.load(network, DEVICE)
+    with ThreadPoolExecutor(8) as pool:
+        alone = np.concatenate(list(pool.map(classifier.predict_proba, [[text] for text in texts])))
+    np.testing.assert_allclose(alone, classifier.predict_proba(texts), atol=1e-5)
+
+
+def test_cudnn_computes_what_the_cpu_path_does(network):
+    module = load_network(network, bundle.read_manifest(network))
+    ids, lengths = (
+        np.array([[2, 3, 0, 0], [4, 5, 6, 7], [8, 0, 0, 0]], np.int32),
+        np.array([2, 4, 1], np.int32),
+    )
+    with torch.no_grad():
+        expected = forward(module, ids, lengths)
+        found = forward(module.to(torch_device(DEVICE)), ids, lengths)
+    np.testing.assert_allclose(found.cpu(), expected, atol=1e-4)
+
+
+def test_the_ngram_graph_runs_on_the_card_and_agrees_with_the_kernel(model_of, texts):
+    folder = model_of("ngram")
+    assert providers_of(folder, "fp32", "ReduceL2") == [PROVIDER]
+    found = Classifier.load(folder, DEVICE).predict_proba(texts)
+    np.testing.assert_allclose(found, on_the_cpu(folder, texts), atol=TOLERANCE["fp32"])
+
+
+@pytest.mark.parametrize(("arch", "cell"), NETWORKS)
+def test_a_network_trained_on_the_card_learns_and_serves_on_a_cpu(
+    arch, cell, train_tiny, sample_rows, tmp_path
+):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    train_tiny(tmp_path / "model", arch=arch, cell=cell, device=DEVICE)
+    assert torch.cuda.max_memory_allocated() > before
+    cnewscls.export_onnx(tmp_path / "model")
+    labels, texts = zip(*sample_rows, strict=True)
+    answers = [row.label for row in Classifier.load(tmp_path / "model", "cpu").predict(texts)]
+    assert np.mean(np.array(answers) == labels) > 0.4  # chance is one in six
+
+
+def test_classify_takes_the_card_by_itself(tiny_cascade, texts, run_cli, tmp_path):
+    pq.write_table(pa.table({"text": texts}), tmp_path / "in.parquet")
+    done = run_cli("classify", "in.parquet", "out.parquet", "--model", tiny_cascade, cwd=tmp_path)
+    assert done.returncode == 0 and f"Device: {DEVICE}" in done.stderr, done.stderr
+    confidence = pq.read_table(tmp_path / "out.parquet")["pred_confidence"]
+    np.testing.assert_allclose(
+        confidence, on_the_cpu(tiny_cascade, texts).max(axis=1), atol=TOLERANCE["fp32"]
+    )
+
+
+def test_info_says_that_cuda_works(run_cli, tmp_path):
+    facts = json.loads(run_cli("info", "--json", cwd=tmp_path).stdout)["cuda"]
+    assert facts["inference"] == facts["training"] == {"works": True, "reason": None}

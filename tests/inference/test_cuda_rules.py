@@ -1,0 +1,99 @@
+"""What happens when CUDA is asked for and cannot work. None of this needs a card."""
+
+import logging
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+from cnewscls.errors import DeviceError, UsageError
+from cnewscls.inference import cuda, sessions
+from cnewscls.inference.probe import smallest_network
+from cnewscls.text.rows import Ids
+
+CPU = "CPUExecutionProvider"
+NO_CARDS = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def session():
+    return ort.InferenceSession(smallest_network(), sessions.session_options(), [CPU])
+
+
+@pytest.fixture
+def old_driver(monkeypatch):
+    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(12, ("Tesla T4",)))
+    monkeypatch.setattr(ort, "cuda_version", "13.0", raising=False)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [sessions.CUDA, CPU])
+
+
+@pytest.mark.parametrize(
+    ("driver", "index", "built_for", "message"),
+    [
+        (13, 1, "13.0", "no card 1; the driver sees 1"),
+        (13, 0, None, "CPU build.*pip install 'onnxruntime-gpu"),
+        (12, 0, "13.0", r"supports CUDA 12.*580 or newer.*==1\.26.*torch==2\.10"),
+    ],
+)
+def test_a_card_that_cannot_work_is_refused_with_the_remedy(driver, index, built_for, message):
+    with pytest.raises(DeviceError, match=message):
+        cuda.check_card(cuda.Driver(driver, ("Tesla T4",)), index, built_for)
+
+
+@pytest.mark.parametrize(("driver", "built_for"), [(12, "12.8"), (13, "12.8"), (13, "13.0")])
+def test_a_driver_as_new_as_the_build_is_accepted(driver, built_for):
+    assert cuda.check_card(cuda.Driver(driver, ("A", "B")), 1, built_for) is None
+
+
+def test_a_session_that_fell_back_to_the_cpu_is_noticed(session):
+    sessions.check_placement(session, CPU)
+    with pytest.raises(DeviceError, match="could not load CUDA and cuDNN"):
+        sessions.check_placement(session, sessions.CUDA)
+
+
+def test_a_recurrent_node_left_on_the_cpu_is_noticed(session, monkeypatch):
+    monkeypatch.setattr(session, "get_providers", lambda: [sessions.CUDA, CPU])
+    with pytest.raises(DeviceError, match=f"placed the LSTM node on {CPU}"):
+        sessions.check_placement(session, sessions.CUDA)
+
+
+def test_a_card_that_onnxruntime_cannot_open_is_an_error_and_stdout_stays_clean(monkeypatch, capfd):
+    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(99, ("Absent",) * 100))
+    with pytest.raises(DeviceError, match="--device cuda:99 does not work") as caught:
+        sessions.open_graph(smallest_network(), "cuda:99", "fp32", 8)
+    assert "\n" not in str(caught.value)
+    assert capfd.readouterr().out == ""
+
+
+def test_cuda_never_falls_back(old_driver):
+    with pytest.raises(DeviceError, match="--device cuda does not work: the driver supports CUDA 12"):
+        sessions.open_graph(smallest_network(), "cuda", "fp32", 8)
+
+
+def test_auto_falls_back_and_says_why(old_driver, caplog):
+    with caplog.at_level(logging.INFO, "cnewscls"):
+        runner = sessions.open_graph(smallest_network(), "auto", "fp32", 8)
+    assert "Device: cpu (the driver supports CUDA 12" in caplog.text
+    assert runner.device == "cpu"
+    assert runner(Ids(np.ones(3, np.int32), np.array([0, 1, 3]))).shape == (2, 1)
+
+
+def test_int8_is_refused_on_cuda_and_auto_takes_the_cpu_for_it(caplog):
+    with pytest.raises(UsageError, match="int8 runs on a CPU only"):
+        sessions.open_graph(smallest_network(), "cuda:0", "int8", 8)
+    with caplog.at_level(logging.INFO, "cnewscls"):
+        assert sessions.open_graph(smallest_network(), "auto", "int8", 8).device == "cpu"
+    assert "int8 has no CUDA kernel" in caplog.text
+
+
+def test_classify_on_cuda_fails_with_the_reason_and_auto_says_what_it_took(tiny_model, run_cli, tmp_path):
+    (tmp_path / "in.txt").write_text("球队赢得联赛冠军\n", "utf-8")
+    command = ("classify", "in.txt", "out.csv", "--model", tiny_model)
+    refused = run_cli(*command, "--device", "cuda", cwd=tmp_path, env=NO_CARDS)
+    assert refused.returncode == 1
+    assert "--device cuda does not work" in refused.stderr and "NVIDIA driver" in refused.stderr
+    assert "Traceback" not in refused.stderr
+    assert not (tmp_path / "out.csv").exists()
+    auto = run_cli(*command, cwd=tmp_path, env=NO_CARDS)
+    assert auto.returncode == 0
+    assert "Device: cpu (" in auto.stderr and "NVIDIA driver" in auto.stderr
