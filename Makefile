@@ -1,0 +1,55 @@
+# Each target installs what it needs into .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+# Python compiles the few modules that are imported; compiling all of them would double the install's time.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+REAL_DATA := $(or $(DATA),$(CNEWSCLS_DATA),../shared/data)
+PYTEST := OMP_NUM_THREADS=1 CNEWSCLS_DATA="$(REAL_DATA)" $(BIN)/python -m pytest
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo setup test test-slow lint bench accuracy gpu-check dist-check
+
+demo: .venv/.installed
+	$(BIN)/python jobs/demo/demo.py "$(or $(DATA),jobs/demo/sample)" runs/demo
+
+setup: .venv/.installed-dev
+
+test: setup
+	$(PYTEST) -n 2
+
+test-slow: setup
+	$(PYTEST) -m "slow and not gpu"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed-bench
+	$(BIN)/python jobs/benchmarks/speed.py "$(REAL_DATA)"
+
+accuracy: .venv/.installed-bench
+	$(BIN)/python jobs/benchmarks/accuracy.py "$(REAL_DATA)"
+
+gpu-check: setup
+	$(PYTEST) -m gpu
+	if [ -d "$(REAL_DATA)/cnews" ]; then $(BIN)/python jobs/benchmarks/gpu.py "$(REAL_DATA)"; \
+	else echo "No rates measured: there is no $(REAL_DATA)/cnews. Set DATA."; fi
+
+# It makes its own environments, outside the checkout.
+dist-check:
+	$(PYTHON) jobs/dist_check.py $(CASES)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or newer. Set PYTHON.")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	touch .venv/.installed $@

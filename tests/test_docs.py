@@ -1,0 +1,118 @@
+"""The documentation's commands and snippets run, and its links lead somewhere.
+
+A page's `sh` and `python` blocks run in order, in a scratch folder. Its Python blocks share their names;
+each shell block has a shell of its own. Lines that install or call make are checked instead of run.
+"""
+
+import csv
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+import tomllib
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "export" / "README.md"])
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
+SET_UP = re.compile(
+    r"^(?:\w+=\S+ )*(?:make|(?:\S*python\S* -m )?\S*pip|\S*python\S* -m venv"
+    r"|git clone|cd cnewscls|(?:source|\.) \S+activate)(?: .*)?$",
+    re.M,
+)
+
+DRIVER = """
+import subprocess, sys
+names = {"__name__": "__main__"}
+for language, code in zip(sys.argv[1::2], sys.argv[2::2]):
+    print(f"--- {language}\\n{code}", file=sys.stderr, flush=True)
+    if language == "python":
+        exec(code, names)
+    else:
+        subprocess.run(["bash", "-eu", "-c", code], check=True)
+"""
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def blocks_of(page):
+    found = FENCE.findall(page.read_text("utf-8"))
+    return [(language, textwrap.dedent(code)) for language, code in found if language in ("sh", "python")]
+
+
+def prose_of(page):
+    return FENCE.sub("", page.read_text("utf-8"))
+
+
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def unknown_in(line):
+    """The make targets, extras and requirements files that a set-up line names, and the project lacks."""
+    words = [word for word in shlex.split(line, comments=True) if not re.match(r"\w+=", word)]
+    if words[0] == "make":
+        return set(words[1:]) - set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text("utf-8"), re.M))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = {extra for group in re.findall(r"(?:\.|cnewscls)\[(.*?)\]", line) for extra in group.split(",")}
+    files = {word for word in words if word.endswith(".txt") and not (ROOT / word).exists()}
+    return extras - set(project["optional-dependencies"]) | files
+
+
+@pytest.fixture
+def scratch(tmp_path, tiny_model, sample_rows):
+    folders = {
+        "model": tiny_model,
+        "cnews": ROOT / "jobs/demo/sample",
+        "jobs": ROOT / "jobs",
+        "export": ROOT / "export",
+    }
+    for name, source in folders.items():
+        shutil.copytree(source, tmp_path / name)
+    texts = [text for _, text in sample_rows]
+    pq.write_table(pa.table({"id": range(len(texts)), "text": texts}), tmp_path / "in.parquet")
+    with (tmp_path / "labelled.csv").open("w", encoding="utf-8", newline="") as file:
+        rows = [(*row, "晚报" if place % 5 < 2 else "日报") for place, row in enumerate(sample_rows)]
+        csv.writer(file).writerows([("label", "text", "publisher"), *rows])
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=name_of)
+def test_the_commands_and_snippets_run(page, scratch):
+    arguments = []
+    for language, code in blocks_of(page):
+        if language == "sh":
+            for line in SET_UP.findall(code):
+                assert not unknown_in(line), line
+            code = SET_UP.sub("", code)
+        arguments += [language, code]
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env.pop("CNEWSCLS_MODEL", None)
+    command = [sys.executable, "-c", DRIVER, *arguments]
+    done = subprocess.run(
+        command, cwd=scratch, env=env, input="", capture_output=True, encoding="utf-8", timeout=900
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_and_make_targets_exist(page):
+    prose = prose_of(page)
+    broken = [line for line in re.findall(r"`(make [^`]+)`", prose) if unknown_in(line)]
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose)):
+        path, _, anchor = unquote(link).partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert broken == []
