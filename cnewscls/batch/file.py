@@ -1,0 +1,135 @@
+"""The second unit of work: one input file to one output file."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from itertools import chain
+
+import pyarrow as pa
+
+from cnewscls.batch.guards import fingerprint, hidden_file, is_stream
+from cnewscls.batch.journal import Journal
+from cnewscls.batch.labelling import Labeller
+from cnewscls.batch.ordered import ordered_map, read_ahead
+from cnewscls.batch.plan import Plan, digest
+from cnewscls.batch.tally import Tally
+from cnewscls.errors import InputError, OutputError
+from cnewscls.formats.atomic import replacing
+from cnewscls.formats.columns import join_text
+from cnewscls.formats.location import is_remote
+from cnewscls.formats.reader import Source, open_input
+from cnewscls.formats.writer import open_writer
+from cnewscls.inference.columns import extend_schema, prediction_schema
+
+Rows = tuple[pa.RecordBatch, pa.LargeStringArray]  # the columns to copy, and the texts
+Report = Callable[[int, float | None], None]  # rows just written, and the fraction of the input read
+
+
+def classify_file(
+    input: str, output: str, plan: Plan, labeller: Labeller, overwrite: bool, report: Report
+) -> Tally:
+    """Call it under the output's lock. The output appears only when whole; a failure leaves the journal."""
+    tally, reading = Tally(), Tally()
+    with ExitStack() as stack:
+        source = stack.enter_context(
+            open_input(
+                input,
+                plan.reading,
+                labels=plan.labels,
+                trained_columns=plan.trained_columns,
+                batch_bytes=labeller.batch_bytes,
+            )
+        )
+        stamp = None if is_stream(input) else fingerprint(input)
+        kept = _kept_columns(input, source.schema, plan.job.keep_columns)
+        added = prediction_schema(plan.labels, plan.columns)
+        schema = extend_schema(
+            pa.schema([source.schema.field(i) for i in kept], source.schema.metadata), added
+        )
+
+        journal = None
+        if stamp and not is_stream(output) and not is_remote(output):
+            journal = stack.enter_context(
+                Journal(hidden_file(output, "journal"), digest(stamp, plan.predictions_key))
+            )
+        # After a complete journal, an output that exists is this job's own: it was killed while tidying up.
+        sink = stack.enter_context(
+            replacing(output, overwrite=overwrite or bool(journal and journal.complete))
+        )
+
+        rows = _read(source, kept, reading)
+        if stamp:  # a pipe is read on this thread, where Ctrl-C can end the wait for it
+            rows = stack.enter_context(closing(read_ahead(rows)))
+        options = plan.job
+        with open_writer(
+            sink,
+            output,
+            schema,
+            format=options.output_format,
+            source=source,
+            spreadsheet_safe=options.spreadsheet_safe,
+        ) as writer:
+            for batch, predicted in _predicted(rows, added, labeller, journal, tally):
+                labeller.pool.check()
+                start = time.perf_counter()
+                writer.write(pa.RecordBatch.from_arrays([*batch.columns, *predicted.columns], schema=schema))
+                tally.seconds.update(write=time.perf_counter() - start)  # type: ignore[call-overload]
+                report(len(batch), source.fraction())
+
+        if stamp and fingerprint(input) != stamp:
+            raise InputError(f"{input} changed while it was being read. Run again once it is complete.")
+        if tally.rows != reading.rows:
+            raise OutputError(
+                f"{input}: {reading.rows:,} rows were read, but {tally.rows:,} labelled. Run again."
+            )
+        if journal:
+            journal.finish()
+    tally.seconds.update(reading.seconds)
+    return tally
+
+
+def _kept_columns(input: str, schema: pa.Schema, wanted: Sequence[str]) -> list[int]:
+    """Positions, in the input's order: names may repeat."""
+    names = {
+        part for name in wanted for part in ([name] if name in schema.names else name.split(",")) if part
+    }
+    if missing := sorted(names - set(schema.names)):
+        raise InputError(
+            f"{input} has no column {missing[0]!r} for --keep-columns. Its columns are: {', '.join(schema.names)}."
+        )
+    return [index for index, name in enumerate(schema.names) if name in names or not wanted]
+
+
+def _read(source: Source, kept: list[int], tally: Tally) -> Iterator[Rows]:
+    start = time.perf_counter()
+    for batch in source.batches():
+        if len(batch):
+            rows = batch.select(kept), join_text(batch, source.text_columns)
+            tally.rows += len(batch)
+            tally.seconds.update(read=time.perf_counter() - start)  # type: ignore[call-overload]
+            yield rows
+            start = time.perf_counter()
+
+
+def _predicted(
+    rows: Iterator[Rows], added: pa.Schema, labeller: Labeller, journal: Journal | None, tally: Tally
+) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
+    """Input rows beside their predictions: the journal's first, then new ones."""
+    rest: list[Rows] = []  # of a batch inside which a record ended; batches differ between devices
+    for predicted, counted in journal.replay(added) if journal else ():
+        tally.add(counted)
+        while len(predicted) and (batch := rest.pop() if rest else next(rows, None)):
+            (kept, texts), count = batch, min(len(batch[1]), len(predicted))
+            yield kept.slice(0, count), predicted.slice(0, count)
+            predicted = predicted.slice(count)
+            if count < len(texts):
+                rest.append((kept.slice(count), texts.slice(count)))
+
+    for kept, pieces in ordered_map(labeller.pool, labeller.label, chain(rest, rows)):
+        predicted, counted = pa.concat_batches([piece for piece, _ in pieces]), Tally()
+        for _, part in pieces:
+            counted.add(part)
+        if journal:
+            journal.append(predicted, counted)
+        tally.add(counted)
+        yield kept, predicted

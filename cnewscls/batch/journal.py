@@ -1,0 +1,107 @@
+"""The predictions made so far for one output, so that a second run need not make them again.
+
+    header   "cnewscls journal 1 <identity>\\n"
+    record   checksum, size | first row, size of the tally, size of the columns unpacked |
+             the tally as JSON | the prediction columns as an Arrow message, in zstd
+
+Records follow the input's rows without a gap, and one without columns says that the input has ended. Reading
+stops at the first record that is torn or out of place, so nothing needs an fsync: what is lost is done again.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import pyarrow as pa
+import xxhash
+
+from cnewscls.batch.tally import Tally
+from cnewscls.formats.atomic import writing
+
+logger = logging.getLogger(__name__)
+
+_FRAME = struct.Struct("<QQ")
+_HEAD = struct.Struct("<QQQ")
+
+
+class Journal:
+    """Use it under the output's lock. Replay it to the end before appending."""
+
+    def __init__(self, path: Path, identity: str) -> None:
+        self.path = path
+        self.header = f"cnewscls journal 1 {identity}\n".encode()
+        self.rows = 0
+        self.complete = False
+        self._end = len(self.header)
+        self._file = path.open("a+b")
+        self._file.seek(0)
+        found = self._file.read(len(self.header))
+        self._stale = found != self.header
+        for _ in self._records():
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        with contextlib.suppress(OSError):  # on a full disk; the write that failed has said so
+            self._file.close()
+        if failure is None or self.path.stat().st_size <= len(self.header):
+            self.path.unlink()
+
+    def replay(self, schema: pa.Schema) -> Iterator[tuple[pa.RecordBatch, Tally]]:
+        for tally, packed, size in self._records():
+            yield pa.ipc.read_record_batch(pa.decompress(packed, size, "zstd"), schema), tally
+
+    def append(self, predicted: pa.RecordBatch, tally: Tally) -> None:
+        message = predicted.serialize()
+        kept = {name: getattr(tally, name) for name in ("rows", "labels", "statuses", "counts")}
+        with writing(str(self.path)):
+            self._write(json.dumps(kept).encode(), pa.compress(message, "zstd", asbytes=True), len(message))
+        self.rows += tally.rows
+
+    def finish(self) -> None:
+        with writing(str(self.path)):
+            self._write(b"", b"", 0)
+
+    def _write(self, tally: bytes, packed: bytes, size: int) -> None:
+        # A stale journal goes only now, so that a mistyped command which fails at once costs nothing.
+        if self._stale:
+            if self._file.seek(0, os.SEEK_END) > len(self.header):
+                logger.warning(
+                    "Starting over: the input, model or options differ from those in %s.", self.path
+                )
+            self._file.truncate(0)
+            self._file.write(self.header)
+            self._stale = False
+        elif self._file.seek(0, os.SEEK_END) > self._end:
+            self._file.truncate(self._end)
+        body = _HEAD.pack(self.rows, len(tally), size) + tally + packed
+        self._file.write(_FRAME.pack(xxhash.xxh3_64_intdigest(body), len(body)) + body)
+        self._file.flush()
+        self._end += _FRAME.size + len(body)
+
+    def _records(self) -> Iterator[tuple[Tally, bytes, int]]:
+        """The sound records. Leaves `rows`, `complete` and `_end` as they stand after the last."""
+        length = self._file.seek(0, os.SEEK_END)
+        self.rows, self._end = 0, self._file.seek(len(self.header))
+        while not self._stale and length - self._end >= _FRAME.size + _HEAD.size:
+            checksum, size = _FRAME.unpack(self._file.read(_FRAME.size))
+            body = self._file.read(size) if size <= length - self._end else b""
+            if not body or xxhash.xxh3_64_intdigest(body) != checksum:
+                return
+            first, split, unpacked = _HEAD.unpack_from(body)
+            if first != self.rows:
+                return
+            self._end += _FRAME.size + size
+            self.complete = not unpacked
+            if unpacked:
+                tally = Tally(**json.loads(body[_HEAD.size : _HEAD.size + split]))
+                tally.resumed_rows = tally.rows
+                self.rows += tally.rows
+                yield tally, body[_HEAD.size + split :], unpacked

@@ -1,0 +1,58 @@
+"""`segment`: a line in, its space-separated words out."""
+
+from contextlib import ExitStack, closing
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from cnewscls.batch.guards import is_stream, locked, refuse_same, remove_leftovers
+from cnewscls.batch.meter import Meter
+from cnewscls.batch.ordered import ordered_map, read_ahead
+from cnewscls.batch.pool import Pool
+from cnewscls.errors import UsageError
+from cnewscls.formats.atomic import replacing, writing
+from cnewscls.formats.columns import join_text
+from cnewscls.formats.reader import open_input
+from cnewscls.formats.suffixes import named_compression
+from cnewscls.settings.job import RunOptions
+from cnewscls.settings.machine import usable_cores
+from cnewscls.settings.progress import Progress
+from cnewscls.settings.reading import ReadOptions
+from cnewscls.settings.segmenting import SegmenterOptions
+from cnewscls.text.segmenters import create_segmenter, spaced
+from cnewscls.text.utf8 import buffers
+from cnewscls.text.words import Segmenter
+
+
+def segment(
+    input: str,
+    output: str,
+    encoding: str | None,
+    segmenting: SegmenterOptions,
+    run: RunOptions,
+    progress: Progress,
+) -> None:
+    refuse_same(input, output, "the input and the output")
+    if named_compression(output):
+        raise UsageError(f"{output}: segment writes plain text. Pass `-`, and pipe it to a compressor.")
+    with ExitStack() as stack:
+        source = stack.enter_context(open_input(input, ReadOptions(format="lines", encoding=encoding)))
+        stack.enter_context(locked(output))
+        remove_leftovers(output)
+        sink = stack.enter_context(replacing(output, overwrite=run.overwrite))
+        cut = partial(_lines, create_segmenter(segmenting))
+        pool = stack.enter_context(Pool.of_threads(run.workers or usable_cores()))
+        batches = ((len(batch), join_text(batch, source.text_columns)) for batch in source.batches())
+        if not is_stream(input):
+            batches = stack.enter_context(closing(read_ahead(batches)))
+        meter = Meter(progress)
+        for rows, pieces in ordered_map(pool, cut, batches):
+            with writing(output):
+                sink.write(b"".join(pieces))
+            meter.advance(rows, source.fraction())
+
+
+def _lines(segmenter: Segmenter, texts: pa.LargeStringArray) -> bytes:
+    data, offsets = buffers(spaced(segmenter.segment(texts)))
+    return np.insert(data[: offsets[-1]], offsets[1:], ord("\n")).tobytes()

@@ -1,0 +1,116 @@
+"""What runs on a Dask worker: a plugin that brings the model, and the two kinds of task."""
+
+import dataclasses
+import tempfile
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow as pa
+from distributed import Worker, WorkerPlugin, get_worker
+from distributed.versions import get_package_info
+
+from cnewscls import bundle
+from cnewscls.batch.cards import claim_card, count_cards
+from cnewscls.batch.folder import FileTask, run_task
+from cnewscls.batch.labelling import Labelled, Labeller
+from cnewscls.batch.plan import Plan
+from cnewscls.batch.tally import Tally
+from cnewscls.errors import DeviceError, ModelError
+from cnewscls.settings.scoring import RuntimeOptions
+
+# Those whose objects travel. onnxruntime may differ, since each worker needs the build for its own driver.
+PACKAGES = ("python", "cnewscls", "pyarrow", "distributed")
+
+
+def versions() -> dict[str, str | None]:
+    return get_package_info(PACKAGES[1:])
+
+
+def check_versions(who: str, theirs: dict[str, str | None], clients: dict[str, str | None]) -> None:
+    for name in PACKAGES:
+        found, wanted = theirs.get(name), clients[name]
+        if name == "python":
+            found, wanted = (".".join(str(version).split(".")[:2]) for version in (found, wanted))
+        if found != wanted:
+            has = f"{name} {found}" if found else f"no {name}"
+            raise DeviceError(
+                f"{who} has {has}, and the client has {wanted}. Install the same version on both."
+            )
+
+
+class JobPlugin(WorkerPlugin):
+    """The scheduler hands it once to every worker, present or future. The first task loads its model."""
+
+    def __init__(self, model: str, runtime: RuntimeOptions, plan: Plan) -> None:
+        bundle.verify(
+            Path(model), bundle.serving_hashes(model, bundle.read_manifest(model), runtime.precision)
+        )
+        self.files = {
+            name: Path(model, name).read_bytes() for name in bundle.serving_files(model, runtime.precision)
+        }
+        self.runtime, self.plan, self.versions = runtime, plan, versions()
+
+    def setup(self, worker: Worker) -> None:
+        self._worker = worker
+        self._lock = threading.Lock()
+        self._held = ExitStack()
+        self._labeller: Labeller | None = None
+
+    def teardown(self, worker: Worker) -> None:
+        """Also ends the job's running tasks, which Dask cannot cancel. Their journals stay."""
+        threading.Thread(
+            target=self._release
+        ).start()  # a load may be under way, and the worker's loop must not wait
+
+    def labeller(self) -> Labeller:
+        with self._lock:
+            if self._labeller is None:
+                who = f"The worker {self._worker.address}"
+                check_versions(who, versions(), self.versions)
+                try:
+                    self._labeller = self._load()
+                except (ModelError, DeviceError, OSError) as error:
+                    raise DeviceError(f"{who} cannot load the model: {error}") from error
+                self.files.clear()
+            return self._labeller
+
+    def _load(self) -> Labeller:
+        scratch = tempfile.TemporaryDirectory(dir=self._worker.local_directory, ignore_cleanup_errors=True)
+        folder = self._held.enter_context(scratch)
+        for name, content in self.files.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        labeller = Labeller.load(folder, self._own_runtime(folder), self.plan, self._worker.state.nthreads)
+        self._held.enter_context(labeller.pool)
+        self._worker.log_event("cnewscls", {"loaded": self.plan.model_hash})
+        return labeller
+
+    def _own_runtime(self, folder: str) -> RuntimeOptions:
+        cards = usable_cards(folder, self.runtime)
+        if cards < 2:
+            return self.runtime
+        index, lock = claim_card(cards)
+        self._held.callback(lock.release)
+        return dataclasses.replace(self.runtime, device=f"cuda:{index}")
+
+    def _release(self) -> None:
+        with self._lock:
+            self._held.close()
+
+
+def usable_cards(model: str, runtime: RuntimeOptions) -> int:
+    """`auto` leaves int8 and n-gram models on the CPU."""
+    if runtime.device == "auto" and (runtime.precision == "int8" or not bundle.read_manifest(model).network):
+        return 0
+    return count_cards(runtime.device)
+
+
+def label_batch(job: str, texts: pa.LargeStringArray) -> Labelled:
+    return get_worker().plugins[job].labeller().label(texts)  # type: ignore[attr-defined]
+
+
+def label_file(job: str, task: FileTask) -> Tally | None:
+    plugin = get_worker().plugins[job]
+    assert isinstance(plugin, JobPlugin)
+    return run_task(plugin.plan, plugin.labeller(), lambda rows, fraction: None, task)

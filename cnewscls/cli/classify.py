@@ -1,0 +1,74 @@
+"""`cnewscls classify`."""
+
+import gc
+import os
+import sys
+from typing import Any
+
+import click
+
+from cnewscls.cli.options import model_option, options_from
+from cnewscls.cli.progress import show_progress
+from cnewscls.settings.job import JobOptions
+from cnewscls.settings.reading import ReadOptions
+from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
+
+LABELS_SHOWN = 20
+
+
+@click.command("classify")
+@click.argument("input", metavar="IN")
+@click.argument("output", metavar="OUT")
+@model_option
+@options_from(
+    ReadOptions, RuntimeOptions, ColumnOptions, JobOptions, without=("label_column", "skip_bad_rows")
+)
+def command(input: str, output: str, model: str, **options: Any) -> None:
+    """Label every row of a file, folder or glob.
+
+    The output has the input's rows and columns, then pred_label, pred_confidence and pred_status.
+    After an interruption, the same command goes on where it stopped. `-` is stdin or stdout.
+
+    \b
+    Examples:
+      cnewscls classify in.parquet out.parquet
+      cnewscls classify crawl/ labelled/ --text-column title --text-column body
+    """
+    # Collecting among the objects that imports and compiled kernels make would take a third of a small job.
+    gc.disable()
+    from cnewscls.batch.job import classify
+
+    gc.freeze()
+    gc.enable()
+    try:
+        with show_progress() as progress:
+            summary = classify(input, output, model=model, progress=progress, **options)
+    except KeyboardInterrupt:
+        click.echo(
+            "Interrupted." + " The same command goes on from here." * ("-" not in (input, output)), err=True
+        )
+        sys.stderr.flush()
+        os._exit(1)  # the files are in order, and a normal exit would wait for the batches being scored
+    _report(summary)
+
+
+def _report(summary: dict[str, Any]) -> None:
+    files = summary["files"]
+    lines = [f"Labelled {summary['rows']:,} rows in {summary['seconds']:.1f} s"]
+    if summary["device"]:
+        lines[0] += f" ({summary['rows_per_second']:,.0f} a second) on {summary['device']}"
+    if summary["resumed_rows"]:
+        lines.append(f"Resumed: {summary['resumed_rows']:,} of them were done by an earlier run")
+    if files["total"] > 1 or files["skipped"]:
+        lines.append(f"Files: {files['done']:,} written, {files['skipped']:,} already done")
+    if summary["rows"]:
+        lines.append(f"Statuses: {_counts(summary['statuses'])}")
+    if any(summary["labels"].values()):
+        lines.append(f"Labels: {_counts(summary['labels'])}")
+    click.echo("\n".join(f"{line}." for line in lines), err=True)
+
+
+def _counts(counts: dict[str, int]) -> str:
+    found = sorted((item for item in counts.items() if item[1]), key=lambda item: -item[1])
+    shown = [f"{name} {count:,}" for name, count in found[:LABELS_SHOWN]]
+    return ", ".join(shown + [f"and {len(found) - LABELS_SHOWN} more"] * (len(found) > LABELS_SHOWN))

@@ -1,0 +1,31 @@
+"""`cnewscls segment`."""
+
+from typing import Any
+
+import click
+
+from cnewscls.cli.options import options_from
+from cnewscls.cli.progress import show_progress
+from cnewscls.settings.job import RunOptions
+from cnewscls.settings.segmenting import SegmenterOptions
+
+
+@click.command("segment")
+@click.argument("input", metavar="IN")
+@click.argument("output", metavar="OUT")
+@click.option("--encoding", metavar="NAME", help="The input's encoding.  [default: detected]")
+@options_from(SegmenterOptions, RunOptions)
+def command(input: str, output: str, encoding: str | None, **options: Any) -> None:
+    """Cut each line of a text file into words.
+
+    A line in, its space-separated words out, uncleaned and uncut. `-` is stdin or stdout.
+
+    \b
+    Example:
+      cnewscls segment news.txt words.txt
+    """
+    segmenting, run = SegmenterOptions.pick(options), RunOptions.pick(options)
+    from cnewscls.batch.segmenting import segment
+
+    with show_progress() as progress:
+        segment(input, output, encoding, segmenting, run, progress)

@@ -1,0 +1,206 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import polars
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from cnewscls.errors import InputError, OutputError, UsageError
+from tests.batch.jobs import assert_same, interrupt_after, names_in, size, start_cli, wait_until, write
+
+PARTS = ["day=1/a.parquet", "day=1/b.parquet", "day=2/a.parquet"]
+NIGHTLY = Path(__file__).parents[2] / "jobs" / "nightly.sh"
+
+
+@pytest.fixture
+def crawl(tmp_path, rows):
+    for index, name in enumerate(PARTS):
+        write(rows(50, 50 * index), tmp_path / "crawl" / name)
+    for hidden in ("_SUCCESS", ".a.parquet.crc"):
+        (tmp_path / "crawl" / hidden).write_text("not data")
+    return tmp_path / "crawl"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def counts(summary):
+    return summary["files"]["done"], summary["files"]["skipped"]
+
+
+def test_a_folder_is_mirrored_and_reads_as_a_dataset_throughout(classify, crawl, out):
+    def look(text, fraction):
+        assert not (out / "_SUCCESS").exists()
+        assert len(pq.read_table(out)) % 50 == 0
+
+    assert classify(crawl, out, progress=look)["rows"] == 150
+    assert names_in(out) == ["_SUCCESS", *PARTS]
+    assert pq.read_table(out).select(["id", "text", "day"]).equals(pq.read_table(crawl))
+    assert polars.read_parquet(out)["id"].to_list() == list(range(150))
+
+
+def test_a_second_run_does_only_what_is_new_changed_or_lost(classify, crawl, out, rows):
+    classify(crawl, out)
+    assert counts(classify(crawl, out, workers=1)) == counts(classify(crawl, out, overwrite=True)) == (0, 3)
+    untouched = (out / PARTS[0]).stat().st_mtime_ns
+    write(rows(7, 500), crawl / PARTS[1])
+    write(rows(9, 600), crawl / "day=3/a.parquet")
+    (out / PARTS[2]).unlink()
+
+    summary = classify(crawl, out)
+    assert (counts(summary), summary["rows"]) == ((3, 1), 7 + 9 + 50)
+    assert (out / PARTS[0]).stat().st_mtime_ns == untouched
+    assert pq.read_table(out)["id"].equals(pq.read_table(crawl)["id"])
+    assert len(names_in(out / "_receipts")) == 1 + 4
+
+
+def test_a_glob_chooses_files_and_a_name_with_brackets_is_no_glob(classify, crawl, out, rows):
+    classify(crawl / "*" / "a.parquet", out)
+    assert names_in(out) == ["_SUCCESS", PARTS[0], PARTS[2]]
+    assert classify(write(rows(3), crawl / "[x].parquet"), crawl / "[y].parquet")["rows"] == 3
+    with pytest.raises(InputError, match="no files"):
+        classify(crawl / "*.csv", out)
+
+
+def test_formats_are_kept_where_they_can_be_written(tmp_path, classify, out):
+    (mixed := tmp_path / "mixed").mkdir()
+    (mixed / "a.csv").write_text("text\n球队赢了\n", "utf-8")
+    (mixed / "b.2024.txt").write_text("球队赢了\n", "utf-8")
+    classify(mixed, out)
+    classify(mixed, tmp_path / "lines", output_format="jsonl")
+    assert names_in(out) == ["_SUCCESS", "a.csv", "b.2024.parquet"]
+    assert names_in(tmp_path / "lines") == ["_SUCCESS", "a.jsonl", "b.2024.jsonl"]
+    assert json.loads((tmp_path / "lines" / "a.jsonl").read_bytes())["text"] == "球队赢了"
+
+    (mixed / "a.txt").write_text("股市上涨\n", "utf-8")
+    with pytest.raises(UsageError, match=r"a\.csv and a\.txt would both be written to a\.parquet"):
+        classify(mixed, tmp_path / "all.parquet")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_file_name_that_is_not_utf8_is_spelled_out(classify, crawl, out):
+    os.rename(crawl / PARTS[0], crawl / os.fsdecode("体.parquet".encode("gbk")))
+    assert classify(crawl, out, summary=out / "_summary.json")["rows"] == 150
+    assert "%CC%E5.parquet" in names_in(out)
+
+
+def test_a_bad_file_is_named_and_the_others_finish(tmp_path, classify, crawl, out, rows):
+    classify(crawl, out)
+    (crawl / "day=1/bad.parquet").write_bytes(b"PAR1 cut off")
+    write(rows(5), crawl / "day=3/a.parquet")
+    with pytest.raises(InputError, match=r"1 of 5 files failed: .*bad\.parquet"):
+        classify(crawl, out, summary=tmp_path / "summary.json")
+    assert names_in(out) == [*PARTS, "day=3/a.parquet"]
+    [cause] = json.loads((tmp_path / "summary.json").read_bytes())["files"]["failed"].values()
+    assert "not Parquet" in cause
+
+    write(rows(5), crawl / "day=1/bad.parquet")
+    assert counts(classify(crawl, out)) == (1, 4)
+    assert (out / "_SUCCESS").exists()
+
+
+def test_another_model_or_option_needs_overwrite_and_redoes_every_file(classify, crawl, out, tiny_cascade):
+    classify(crawl, out)
+    for change in ({"model": tiny_cascade}, {"keep_columns": "id"}, {"top_k": 2}):
+        with pytest.raises(OutputError, match=r"another model or other options.*--overwrite"):
+            classify(crawl, out, **change)
+    assert (out / "_SUCCESS").exists()
+    assert counts(classify(crawl, out, top_k=2, overwrite=True)) == (3, 0)
+
+
+def test_a_first_run_that_wrote_nothing_leaves_the_options_open(classify, crawl, out):
+    with pytest.raises(InputError, match="3 of 3 files failed"):
+        classify(crawl, out, text_columns="txet")
+    assert counts(classify(crawl, out)) == (3, 0)
+
+
+def test_files_that_the_job_did_not_write_are_safe(classify, crawl, out, rows):
+    mine = write(rows(1), out / PARTS[0]).read_bytes()
+    with pytest.raises(OutputError, match="--overwrite"):
+        classify(crawl, out)
+    assert (out / PARTS[0]).read_bytes() == mine
+    (out / "notes.txt").write_text("mine")
+    classify(crawl, out, overwrite=True)
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_the_output_of_a_removed_input_stays_with_a_warning_until_overwrite(classify, crawl, out):
+    classify(crawl, out)
+    (crawl / PARTS[1]).unlink()
+    [warning] = classify(crawl, out)["warnings"]
+    assert PARTS[1] in warning and PARTS[1] in names_in(out)
+    assert classify(crawl, out, overwrite=True)["warnings"] == []
+    assert names_in(out) == ["_SUCCESS", PARTS[0], PARTS[2]]
+
+
+def test_an_output_folder_inside_the_input_is_not_read_back(classify, crawl):
+    classify(crawl, crawl / "labelled")
+    assert counts(classify(crawl, crawl / "labelled")) == (0, 3)
+
+
+def test_an_output_folder_that_holds_inputs_is_refused(tmp_path, classify, crawl):
+    before = names_in(tmp_path)
+    for input, output in [
+        (crawl, crawl),
+        (crawl / "*/*", crawl),
+        (crawl, tmp_path),
+        (crawl, crawl / "day=1"),
+    ]:
+        with pytest.raises(UsageError, match="Choose another"):
+            classify(input, output, overwrite=True)
+    with pytest.raises(UsageError, match="needs a folder"):
+        classify(crawl, crawl / PARTS[0], overwrite=True)
+    assert names_in(tmp_path) == before
+
+
+def test_a_killed_job_goes_on_by_file_and_inside_a_file(
+    tmp_path, classify, tiny_model, out, big, big_labelled
+):
+    table = pq.read_table(big)
+    write(table[:10], tmp_path / "in" / "a.parquet")
+    write(table[10:50_000], tmp_path / "in" / "b.parquet")
+    journal, goal = out / ".b.parquet.journal", random.Random(1).randrange(100, 30_000)
+    job = start_cli("classify", tmp_path / "in", out, "--model", tiny_model, "--workers", 1)
+    wait_until(lambda: list(out.glob("_receipts/a.*")) and size(journal) >= goal, job)
+    job.kill()
+    job.communicate()
+    assert_same(pq.read_table(out), big_labelled[:10])
+
+    summary = classify(tmp_path / "in", out)
+    assert counts(summary) == (1, 1) and summary["resumed_rows"] > 0
+    assert_same(pq.read_table(out), big_labelled[:50_000])
+    assert names_in(out) == ["_SUCCESS", "a.parquet", "b.parquet"]
+
+
+def test_an_interrupt_stops_every_open_file_and_leaves_only_journals(tmp_path, classify, out, big):
+    for name in "abcd":
+        write(pq.read_table(big), tmp_path / "in" / f"{name}.parquet")
+    with pytest.raises(KeyboardInterrupt):
+        classify(tmp_path / "in", out, workers=1, progress=interrupt_after(1))
+    assert {Path(name).suffix for name in names_in(out)} == {".journal"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a shell script")
+def test_the_nightly_script_speaks_only_when_something_is_wrong(tmp_path, tiny_model, crawl, out):
+    def night():
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | {"PATH": path, "CNEWSCLS_MODEL": str(tiny_model)}
+        command = [NIGHTLY, crawl, out, tmp_path / "logs"]
+        return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
+
+    quiet = night()
+    assert (quiet.returncode, quiet.stdout, quiet.stderr) == (0, "", "")
+    write(pa.table({"id": range(100), "text": ["Пример новости"] * 100}), crawl / "day=3/a.parquet")
+    drifted = night()
+    assert drifted.returncode == 3 and "Drift" in drifted.stderr
+    assert sorted(json.loads(path.read_bytes())["rows"] for path in tmp_path.glob("logs/*.json")) == [
+        100,
+        150,
+    ]
