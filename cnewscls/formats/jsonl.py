@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -51,21 +52,24 @@ def _objects(text: Text, reject: Callable[[str, str], None]) -> Iterator[tuple[i
                 reject(f"{text.name}, line {number}", 'not a JSON object such as {"text": "..."}')
 
 
-def _kind(value: Any) -> str:
-    if type(value) is int and abs(value) > 2**53:  # a float would round it
-        return "long" if abs(value) < 2**63 else "huge"
-    return type(value).__name__
+def _kinds(values: list[Any]) -> Counter[str]:
+    kinds = Counter({kind.__name__: count for kind, count in Counter(map(type, values)).items()})
+    largest = max([abs(value) for value in values if type(value) is int]) if "int" in kinds else 0
+    if largest > 2**53:  # a float would round it
+        kinds["long" if largest < 2**63 else "huge"] = kinds.pop("int")
+    return kinds
 
 
 def _schema(text: Text, request: Request) -> pa.Schema:
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
-    rows = 0
-    for number, row, _ in _objects(text, request.reject):
-        rows += 1
-        for key, value in row.items():
-            kinds[key][_kind(value)] += 1
-        check_width(f"{text.name}, line {number}", len(kinds))
-    return pa.schema([_field(key, seen, rows) for key, seen in kinds.items()])
+    count = 0
+    for numbers, rows in grouped(_objects(text, request.reject), request):
+        count += len(rows)
+        keys = dict.fromkeys(chain.from_iterable(rows))
+        check_width(f"{text.name}, up to line {numbers[-1]}", len(kinds.keys() | keys))
+        for key in keys:
+            kinds[key].update(_kinds([row[key] for row in rows if key in row]))
+    return pa.schema([_field(key, seen, count) for key, seen in kinds.items()])
 
 
 def _field(key: str, seen: Counter[str], rows: int) -> pa.Field:

@@ -40,12 +40,12 @@ def read(stream: Stream, request: Request) -> Source:
         reading = _Reading(file, stream.name, request)
         source = Source(stream.name, request, file.schema_arrow, reading.parts(), reading.fraction, "row")
         source.int96 = any(column.physical_type == "INT96" for column in file.schema)
-        source.codec = _codec(file.metadata)
+        source.codec = lambda: _codec(file.metadata)
     return source
 
 
 def _codec(metadata: pq.FileMetaData) -> str:
-    """That of the largest column."""
+    """That of the largest column. On a damaged footer this aborts the process, where reading only raises."""
     chunks = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_row_groups else ()
     largest = max(chunks, key=lambda chunk: chunk.total_compressed_size, default=None)
     return _CODECS.get(largest.compression, "snappy") if largest else "snappy"
@@ -143,7 +143,7 @@ class Writer:
         return pq.ParquetWriter(
             self.sink,
             self.schema,
-            compression=self.source.codec if self.source else "snappy",
+            compression=self.source.codec() if self.source and self.source.codec else "snappy",
             use_dictionary=[field.name for field in repeating],
             write_statistics=[field.name for field in short],
             use_deprecated_int96_timestamps=bool(self.source and self.source.int96),

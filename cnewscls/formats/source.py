@@ -36,7 +36,8 @@ class Request:
 
     def reject(self, place: str, cause: str) -> None:
         if not self.options.skip_bad_rows:
-            raise InputError(f"{place}: {cause}. Fix the row, or pass --skip-bad-rows.")
+            flag = ", or pass --skip-bad-rows" if self.needs_labels else ""  # `classify` loses no row
+            raise InputError(f"{place}: {cause}. Fix the row{flag}.")
         self.bad.append(f"{place}: {cause}.")
 
 
@@ -50,7 +51,7 @@ class Source:
     unit: str = "line"  # what a part's numbers count
     text_columns: tuple[str, ...] = ()  # set by a format that has no header, otherwise chosen
     has_header: bool = False  # whether the file itself names its columns
-    codec: str = "snappy"
+    codec: Callable[[], str] | None = None  # Parquet's; ask only once rows have been read
     int96: bool = False
 
     def place(self, number: int) -> str:

@@ -31,6 +31,8 @@ class Stream:
         self.name = "stdin" if path == STREAM else path
         self._stack = stack
         self._file, self._size = self._open(path)
+        self.head = b""  # the first unpacked bytes, from which format and encoding are told
+        self._started = False
         self._start()
 
     def fraction(self) -> float | None:
@@ -76,14 +78,13 @@ class Stream:
 
     def _start(self) -> None:
         first = self._file.read(16)
-        self._raw = _Rejoined(first, self._file)
+        self._raw: Any = _Rejoined(first, self._file)
         self._compression = next((name for name, sign in _SIGNATURES.items() if re.match(sign, first)), None)
-        self._unpacked: Any = self._raw
+        self._unpacked = self._raw
         if self._compression == "xz":  # pyarrow has no xz
-            self._unpacked = lzma.LZMAFile(self._unpacked)  # noqa: SIM115
+            self._unpacked = lzma.LZMAFile(self._raw)  # noqa: SIM115
         elif self._compression:
             self._unpacked = pa.CompressedInputStream(pa.PythonFile(self._raw, "r"), self._compression)
-        self._started = False
         self.head = self._read(HEAD_BYTES)
 
     def _read(self, size: int) -> bytes:

@@ -68,7 +68,7 @@ def test_a_single_column_keeps_its_commas_and_its_quoted_empty_row(save, read):
 )
 def test_a_bad_row_names_its_line_or_is_skipped_aloud(save, read, caplog, bad, cause):
     path = save("a.csv", f'id,text\n1,"两\n行"\n\n{bad}\n4,四\n')
-    with pytest.raises(InputError, match=rf"a.csv, line 5: .*{cause}.*--skip-bad-rows"):
+    with pytest.raises(InputError, match=rf"a.csv, line 5: .*{cause}.*Fix the row"):
         read(path)
     assert [row["id"] for row in read(path, skip_bad_rows=True)] == ["1", "4"]
     assert "a.csv, line 5" in caplog.text

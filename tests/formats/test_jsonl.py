@@ -33,7 +33,7 @@ def test_steady_types_stay_types_in_parquet_and_mixed_ones_are_plain_in_csv(save
 )
 def test_a_bad_line_is_named_or_skipped_once(save, read, caplog, bad):
     path = save("a.jsonl", f'{{"text": "一"}}\n{bad}\n{{"text": "三"}}\n')
-    with pytest.raises(InputError, match=r"a.jsonl, line 2: .*--skip-bad-rows"):
+    with pytest.raises(InputError, match=r"a.jsonl, line 2: .*Fix the row"):
         read(path)
     assert read(path, skip_bad_rows=True) == [{"text": "一"}, {"text": "三"}]
     assert caplog.text.count("line 2") == 1

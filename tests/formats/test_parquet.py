@@ -169,3 +169,15 @@ print({"pandas", "pyarrow.compute", "pyarrow.dataset", "charset_normalizer"} & s
         "['a', '']",
         "set()",
     ]
+
+
+def test_a_damaged_footer_is_an_error_and_never_a_crash(parquet, save, convert):
+    data = parquet({"text": ["一"], "tags": [["a"]]}, store_schema=False).read_bytes()
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    refused = 0
+    for at in range(footer, footer + 100):
+        try:
+            convert(save("bad.parquet", data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :]), "out.parquet")
+        except InputError:
+            refused += 1
+    assert refused > 10
