@@ -31,7 +31,6 @@ Hashes = dict[str, str]  # by path within the folder
 @dataclass(frozen=True)
 class NgramStage:
     max_chars: int
-    order: int
     bits: int
     lead: int
     scale: float

@@ -15,7 +15,7 @@ from cnewscls.text.vocabulary import Vocabulary
 def load_ngram(folder: Path, stage: NgramStage) -> NgramModel:
     shape = (1 << stage.bits, table_width(len(stage.bias)))
     table = np.memmap(folder / bundle.NGRAM_TABLE, np.int16, "r", shape=shape)
-    hashing = Hashing(stage.order, stage.bits, stage.lead)
+    hashing = Hashing(stage.bits, stage.lead)
     return NgramModel(hashing, table, stage.scale, np.array(stage.bias, np.float32))
 
 

@@ -62,7 +62,6 @@ class TrainSettings(SegmenterOptions):
     )
     topic_vectors: bool = setting(True, "Start embeddings from the training text's topics.", flag=False)
     split_unknown: bool = setting(True, "Read an unknown word as its characters.", flag=False)
-    ngram_order: int | None = setting(None, "The longest n-gram.", low=1, high=3, flag=False)
     ngram_bits: int | None = setting(None, "There are 2**bits hash buckets.", low=8, high=24, flag=False)
     ngram_lead: int | None = setting(None, "The first characters count again, apart.", low=0, flag=False)
     ngram_cost: float | None = setting(None, "The SVM's C.", low=1e-6, flag=False)

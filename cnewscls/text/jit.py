@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from cnewscls.settings.machine import cache_folder
 
 LANES = 16
+_intrinsic: Callable[..., Any] = intrinsic  # callers do not pass the typing context
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,7 +33,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(function, inline="always", error_model="numpy")
 
 
-@intrinsic
+@_intrinsic
 def prefetch(context: Any, array: Any, index: Any) -> Any:
     """Start loading the cache line of a contiguous array's `index`th item, so that misses overlap."""
 
@@ -47,7 +48,7 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
     return numba.void(array, numba.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def add_scaled(context: Any, target: Any, to: Any, source: Any, start: Any, factor: Any, count: Any) -> Any:
     """`target.flat[to:to + count] += factor * source.flat[start:start + count]`, LANES items at a time.
 

@@ -1,10 +1,12 @@
-"""Hashed character n-grams, and a linear model over their TF-IDF.
+"""Hashed characters and character pairs, and a linear model over them.
 
 A text's n-grams fall into 2**bits buckets. A bucket hit `count` times has the value
-(1 + ln count) * idf, and the values are scaled to unit length. The model's table has one int16 row
+(1 + ln count) * salience, and the values are scaled to unit length. The model's table has one int16 row
 a bucket, padded to a multiple of LANES so that a row is one vector load and never crosses a cache line:
 
-    | idf | weight of label 0 | weight of label 1 | ... | 0 ... |
+    | salience | weight of label 0 | weight of label 1 | ... | 0 ... |
+
+A salience is odd if no training text hit the bucket.
 """
 
 from dataclasses import dataclass
@@ -18,16 +20,14 @@ from cnewscls.text.rows import Ids
 from cnewscls.text.utf8 import buffers, decode, frozen
 
 MAX_COUNT = 255
-UNSEEN_IDF = 32767  # the idf of a bucket that no training text hit
 TERM_WEIGHT = np.concatenate([[0], 1 + np.log(np.arange(1, MAX_COUNT + 1))]).astype(np.float32)
 AHEAD = 12  # table rows being fetched while one is added up
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Hashing(NamedTuple):
-    order: int
     bits: int
-    lead: int
+    lead: int  # the first characters, usually the headline, count again in buckets of their own
 
 
 @dataclass(frozen=True)
@@ -54,39 +54,31 @@ def term_weights(texts: pa.LargeStringArray, hashing: Hashing) -> tuple[Ids, Ids
 
 
 @inline
-def scratch(offsets: np.ndarray, order: int, bits: int) -> tuple[np.ndarray, np.ndarray]:
+def scratch(offsets: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     """What `count_ngrams` works in: a zeroed count for each bucket, and room for one text's buckets."""
     longest = 0
     for row in range(len(offsets) - 1):
         longest = max(longest, offsets[row + 1] - offsets[row])
-    return np.zeros(1 << bits, np.uint8), np.zeros(2 * longest * order + AHEAD + 1, np.uint32)
+    return np.zeros(1 << bits, np.uint8), np.zeros(4 * longest + AHEAD + 1, np.uint32)
 
 
 @inline
 def count_ngrams(
-    text: np.ndarray, order: int, bits: int, lead: int, counts: np.ndarray, hit: np.ndarray
+    text: np.ndarray, bits: int, lead: int, counts: np.ndarray, hit: np.ndarray
 ) -> int:
     """List the text's distinct buckets in `hit` and return how many. The caller zeroes their `counts`."""
     shift = np.uint64(64 - bits)
-    one, two = _MIX, ~_MIX  # hashes of the last character and of the last two; at first, of the text's start
+    before = _MIX  # the last character's hash; at first it stands for the text's start
     at = size = place = 0
     while at < len(text):
         code, at = decode(text, at)
-        symbol = np.uint64(code)
-        three = (two + symbol) * _MIX
-        two = (one + symbol) * _MIX
-        one = symbol * _MIX
-        size = _count(one >> shift, counts, hit, size)
-        if order > 1:
-            size = _count(two >> shift, counts, hit, size)
-        if order > 2:
-            size = _count(three >> shift, counts, hit, size)
+        single, pair = np.uint64(code) * _MIX, (before + np.uint64(code)) * _MIX
+        size = _count(single >> shift, counts, hit, size)
+        size = _count(pair >> shift, counts, hit, size)
         if place < lead:
-            size = _count(~one >> shift, counts, hit, size)
-            size = _count(~two >> shift, counts, hit, size)
-        place += 1
-        one = one ^ one >> np.uint64(29)
-        two = two ^ two >> np.uint64(29)
+            size = _count(~single >> shift, counts, hit, size)
+            size = _count(~pair >> shift, counts, hit, size)
+        before, place = single ^ single >> np.uint64(29), place + 1
     return size
 
 
@@ -100,25 +92,25 @@ def _count(bucket: np.uint64, counts: np.ndarray, hit: np.ndarray, size: int) ->
 
 @kernel
 def _score(
-    data: np.ndarray, offsets: np.ndarray, order: int, bits: int, lead: int, table: np.ndarray
+    data: np.ndarray, offsets: np.ndarray, bits: int, lead: int, table: np.ndarray
 ) -> tuple[np.ndarray, int, int]:
     width = table.shape[1]
     sums = np.zeros((len(offsets) - 1, width), np.float32)
-    counts, hit = scratch(offsets, order, bits)
+    counts, hit = scratch(offsets, bits)
     read = unseen = 0
     for row in range(len(offsets) - 1):
-        size = count_ngrams(data[offsets[row] : offsets[row + 1]], order, bits, lead, counts, hit)
+        size = count_ngrams(data[offsets[row] : offsets[row + 1]], bits, lead, counts, hit)
         for place in range(min(size, AHEAD)):
             prefetch(table, hit[place] * width)
         squares = np.float32(0)
         for place in range(size):
             prefetch(table, hit[np.uint64(place + AHEAD)] * width)
             bucket = hit[place]
-            idf = table[bucket, 0]
-            value = TERM_WEIGHT[counts[bucket]] * np.float32(idf)
+            salience = table[bucket, 0]
+            value = TERM_WEIGHT[counts[bucket]] * np.float32(salience)
             counts[bucket] = 0
             squares += value * value
-            unseen += idf == UNSEEN_IDF
+            unseen += salience & 1
             add_scaled(sums, row * width, table, bucket * width, value, width)
         read += size
         for column in range(width):
@@ -128,14 +120,14 @@ def _score(
 
 @kernel
 def _term_weights(
-    data: np.ndarray, offsets: np.ndarray, order: int, bits: int, lead: int
+    data: np.ndarray, offsets: np.ndarray, bits: int, lead: int
 ) -> tuple[np.ndarray, ...]:
-    buckets = np.empty(2 * order * (offsets[-1] - offsets[0]), np.int32)
+    buckets = np.empty(4 * (offsets[-1] - offsets[0]), np.int32)
     weights = np.empty(len(buckets), np.float32)
     bounds = np.zeros(len(offsets), np.int64)
-    counts, hit = scratch(offsets, order, bits)
+    counts, hit = scratch(offsets, bits)
     for row in range(len(offsets) - 1):
-        size = count_ngrams(data[offsets[row] : offsets[row + 1]], order, bits, lead, counts, hit)
+        size = count_ngrams(data[offsets[row] : offsets[row + 1]], bits, lead, counts, hit)
         for place in range(size):
             buckets[bounds[row] + place] = hit[place]
             weights[bounds[row] + place] = TERM_WEIGHT[counts[hit[place]]]

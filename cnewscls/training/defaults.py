@@ -19,6 +19,7 @@ MAX_TABLE_CELLS = 1 << 25
 class Plan:
     """The settings that may be None in TrainSettings, all decided."""
 
+    short: bool  # headlines, not articles
     hashing: Hashing
     ngram_cost: float
     ngram_chars: int
@@ -44,7 +45,6 @@ def make_plan(settings: TrainSettings, train: Corpus, labels: int) -> Plan:
         (MAX_TABLE_CELLS // table_width(labels)).bit_length() - 1,
     )
     by_data = {
-        "ngram_order": 3 if short else 2,
         "ngram_bits": bits,
         "ngram_lead": 4 if short else 32,
         "ngram_cost": 0.7 if short else 3.0,
@@ -57,6 +57,7 @@ def make_plan(settings: TrainSettings, train: Corpus, labels: int) -> Plan:
         name: value for name, value in dataclasses.asdict(settings).items() if value is not None
     }
     return Plan(
+        short=bool(short),
         hashing=Hashing(*(int(chosen[f"ngram_{name}"]) for name in Hashing._fields)),
         ngram_cost=chosen["ngram_cost"],
         ngram_chars=reading_limit(settings),

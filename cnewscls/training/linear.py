@@ -13,7 +13,6 @@ from cnewscls.text.jit import add_scaled, kernel, prefetch
 from cnewscls.text.ngrams import (
     AHEAD,
     TERM_WEIGHT,
-    UNSEEN_IDF,
     Hashing,
     NgramModel,
     count_ngrams,
@@ -25,6 +24,8 @@ from cnewscls.text.utf8 import buffers
 MAX_PASSES = 30
 TOLERANCE = 0.01  # the mean violation, over the rows that count, at which a fit has converged
 BIAS_FEATURE = 0.3
+PRIOR_DOCUMENTS = 3.0
+SALIENCE_FLOOR = 0.02
 SLEEP_MARGIN = 0.1  # a row this far beyond every margin is left out until the next full pass
 FULL_PASS_EVERY = 4
 ROWS_A_CALL = 20_000  # Ctrl-C is noticed between calls
@@ -35,15 +36,15 @@ class LinearProblem:
     texts: pa.LargeStringArray
     targets: np.ndarray
     costs: np.ndarray  # of each row's errors
-    start: NgramModel  # gives the idf, and the weights that regularisation pulls towards
+    hashing: Hashing
+    labels: int
+    use_idf: bool
+    parent: NgramModel | None  # gives the saliences, and the weights that regularisation pulls towards
     seed: int
 
     def fit(self, rows: np.ndarray) -> NgramModel:
-        start, labels = self.start, len(self.start.bias)
-        weights = start.table.astype(np.float32)
-        weights[:, 1:] *= start.scale
-        bias = start.bias.copy()
-        duals = np.zeros((len(self.targets), labels), np.float32)
+        weights, bias = self._inherited(self.parent) if self.parent else self._blank(rows)
+        duals = np.zeros((len(self.targets), self.labels), np.float32)
         awake = np.ones(len(self.targets), np.bool_)
         random = np.random.default_rng(self.seed)
         state = (self.targets, self.costs, weights, bias, duals, awake)
@@ -51,18 +52,23 @@ class LinearProblem:
             full = visit % FULL_PASS_EVERY == 1
             order = random.permutation(rows if full else rows[awake[rows]])
             parts = np.split(order, range(ROWS_A_CALL, len(order), ROWS_A_CALL))
-            violation = sum(_descend(*buffers(self.texts), *start.hashing, part, *state) for part in parts)
+            violation = sum(_descend(*buffers(self.texts), *self.hashing, part, *state) for part in parts)
             if full and violation <= TOLERANCE * np.count_nonzero(duals.any(axis=1)):
                 break
-        return _quantised(start.hashing, weights, bias)
+        return _quantised(self.hashing, weights, bias)
 
+    def _blank(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        weights = np.zeros((1 << self.hashing.bits, table_width(self.labels)), np.float32)
+        _count_documents(*buffers(self.texts), *self.hashing, rows, self.targets, weights)
+        _to_saliences(weights, self.labels, len(rows), self.use_idf)
+        return weights, np.zeros(self.labels, np.float32)
 
-def blank_model(texts: pa.LargeStringArray, hashing: Hashing, labels: int) -> NgramModel:
-    """A model with these texts' idf and no weights."""
-    idf = 1 + np.log((1 + len(texts)) / (1 + _document_counts(*buffers(texts), *hashing)))
-    table = np.zeros((len(idf), table_width(labels)), np.int16)
-    table[:, 0] = np.rint(idf * UNSEEN_IDF / (1 + np.log(1 + len(texts))))
-    return NgramModel(hashing, table, 1.0, np.zeros(labels, np.float32))
+    def _inherited(self, parent: NgramModel) -> tuple[np.ndarray, np.ndarray]:
+        """New labels start out as the answer to nothing."""
+        weights = np.zeros((len(parent.table), table_width(self.labels)), np.float32)
+        weights[:, : parent.table.shape[1]] = parent.table
+        weights[:, 1:] *= parent.scale
+        return weights, np.pad(parent.bias, (0, self.labels - len(parent.bias)), constant_values=-1)
 
 
 def _quantised(hashing: Hashing, weights: np.ndarray, bias: np.ndarray) -> NgramModel:
@@ -72,22 +78,43 @@ def _quantised(hashing: Hashing, weights: np.ndarray, bias: np.ndarray) -> Ngram
 
 
 @kernel
-def _document_counts(data: np.ndarray, offsets: np.ndarray, order: int, bits: int, lead: int) -> np.ndarray:
-    documents = np.zeros(1 << bits, np.int32)
-    counts, hit = scratch(offsets, order, bits)
-    for row in range(len(offsets) - 1):
-        size = count_ngrams(data[offsets[row] : offsets[row + 1]], order, bits, lead, counts, hit)
+def _count_documents(
+    data: np.ndarray, offsets: np.ndarray, bits: int, lead: int, rows: np.ndarray, targets: np.ndarray, table: np.ndarray
+) -> None:
+    counts, hit = scratch(offsets, bits)
+    for row in rows:
+        size = count_ngrams(data[offsets[row] : offsets[row + 1]], bits, lead, counts, hit)
         for bucket in hit[:size]:
-            documents[bucket] += 1
+            table[bucket, targets[row] + 1] += 1
             counts[bucket] = 0
-    return documents
+
+
+@kernel
+def _to_saliences(table: np.ndarray, labels: int, rows: int, use_idf: bool) -> None:
+    """From each bucket's documents by label, which are then zeroed.
+
+    A salience is how far below even the labels' entropy is, so an n-gram that all classes use counts for
+    little. With `use_idf` it is the root of that times the idf, since short texts need their rare n-grams.
+    """
+    for bucket in range(len(table)):
+        documents = table[bucket].sum()
+        evenness = 1.0
+        if documents and labels > 1:
+            evenness = 0.0
+            for label in range(labels):
+                share = (table[bucket, label + 1] + PRIOR_DOCUMENTS / labels) / (documents + PRIOR_DOCUMENTS)
+                evenness -= share * np.log(share) / np.log(labels)
+        salience = (1 + SALIENCE_FLOOR - evenness) / (1 + SALIENCE_FLOOR)
+        if use_idf:
+            salience = np.sqrt(salience) * (1 - np.log(1 + documents) / (1 + np.log(1 + rows)))
+        table[bucket] = 0
+        table[bucket, 0] = 2 * np.rint(salience * 16383) + (documents == 0)
 
 
 @kernel
 def _descend(
     data: np.ndarray,
     offsets: np.ndarray,
-    order: int,
     bits: int,
     lead: int,
     rows: np.ndarray,
@@ -100,12 +127,12 @@ def _descend(
 ) -> float:
     """Solve for each row's dual variables in turn; return the sum of the rows' worst violations."""
     width = weights.shape[1]
-    counts, hit = scratch(offsets, order, bits)
+    counts, hit = scratch(offsets, bits)
     values = np.empty(len(hit), np.float32)
     sums, steps = np.zeros(width, np.float32), np.zeros(width, np.float32)
     total = 0.0
     for row in rows:
-        size = count_ngrams(data[offsets[row] : offsets[row + 1]], order, bits, lead, counts, hit)
+        size = count_ngrams(data[offsets[row] : offsets[row + 1]], bits, lead, counts, hit)
         sums[:] = 0
         squares = 0.0
         for place in range(size):

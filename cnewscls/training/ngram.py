@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.training import TrainSettings
-from cnewscls.text.ngrams import NgramModel, table_width
+from cnewscls.text.ngrams import NgramModel
 from cnewscls.training.corpus import Corpus
 from cnewscls.training.defaults import Plan, make_plan
-from cnewscls.training.linear import LinearProblem, blank_model
+from cnewscls.training.linear import LinearProblem
 
 FOLDS = 4
 
@@ -23,11 +23,9 @@ def linear_problem(
     seed: int,
     parent: NgramModel | None = None,
 ) -> LinearProblem:
-    labels = len(class_weights)
-    start = _widened(parent, labels) if parent else blank_model(texts, plan.hashing, labels)
-    return LinearProblem(
-        texts, targets, (plan.ngram_cost * class_weights[targets]).astype(np.float32), start, seed
-    )
+    costs = (plan.ngram_cost * class_weights[targets]).astype(np.float32)
+    hashing = parent.hashing if parent else plan.hashing
+    return LinearProblem(texts, targets, costs, hashing, len(class_weights), plan.short, parent, seed)
 
 
 def fold_scores(problem: LinearProblem, rows: np.ndarray) -> np.ndarray:
@@ -35,7 +33,7 @@ def fold_scores(problem: LinearProblem, rows: np.ndarray) -> np.ndarray:
     shuffled = np.random.default_rng(problem.seed).permutation(len(rows))
     fold = np.empty(len(rows), np.int64)
     fold[shuffled[np.argsort(problem.targets[rows][shuffled], kind="stable")]] = np.arange(len(rows)) % FOLDS
-    scores = np.empty((len(rows), len(problem.start.bias)), np.float32)
+    scores = np.empty((len(rows), problem.labels), np.float32)
 
     def score(held: int) -> None:
         scores[fold == held] = problem.fit(rows[fold != held]).score(problem.texts)[0][rows[fold == held]]
@@ -51,12 +49,3 @@ def out_of_fold(texts: pa.LargeStringArray, targets: np.ndarray, labels: int, se
         TrainSettings(arch="ngram"), Corpus(texts, targets, np.zeros(len(texts), np.bool_)), labels
     )
     return fold_scores(linear_problem(texts, targets, np.ones(labels), plan, seed), np.arange(len(texts)))
-
-
-def _widened(model: NgramModel, labels: int) -> NgramModel:
-    """With room for new labels, which start out as the answer to nothing."""
-    table = np.zeros((len(model.table), table_width(labels)), np.int16)
-    table[:, : model.table.shape[1]] = model.table
-    bias = np.full(labels, -1, np.float32)
-    bias[: len(model.bias)] = model.bias
-    return NgramModel(model.hashing, table, model.scale, bias)

@@ -21,7 +21,7 @@ FIXED = {
     "embedding_dim",
     "hidden_size",
 }
-FIXED |= {"projection", "pkuseg_model", "user_dict", "ngram_order", "ngram_bits", "ngram_lead"}
+FIXED |= {"projection", "pkuseg_model", "user_dict", "ngram_bits", "ngram_lead"}
 
 
 @dataclass(frozen=True)

@@ -19,20 +19,27 @@ def arrays(rows):
 def test_the_fit_is_the_svm_that_scikit_learn_finds(sample_rows):
     texts, targets = arrays(sample_rows)
     targets = targets * 3 + np.arange(len(targets)) // 6 % 3  # 18 labels: more than one vector of lanes
-    start = linear.blank_model(texts, Hashing(2, 14, 4), 18)
-    model = linear.LinearProblem(texts, targets, np.ones(len(texts), np.float32), start, 0).fit(
-        np.arange(len(texts))
-    )
-    buckets, weights = term_weights(texts, start.hashing)
-    values = weights.values * start.table[buckets.values, 0]
+    problem = linear.LinearProblem(texts, targets, np.ones(len(texts), np.float32), Hashing(14, 4), 18, True, None, 0)
+    model = problem.fit(np.arange(len(texts)))
+    buckets, weights = term_weights(texts, model.hashing)
+    values = weights.values * model.table[buckets.values, 0]
     matrix = normalize(sparse.csr_matrix((values, buckets.values, buckets.offsets), (len(texts), 1 << 14)))
     reference = LinearSVC(C=1, intercept_scaling=linear.BIAS_FEATURE).fit(matrix, targets)
     np.testing.assert_allclose(model.score(texts)[0], reference.decision_function(matrix), atol=0.02)
 
 
 def test_repeated_ngrams_count_sublinearly():
-    weights = term_weights(pa.array(["甲乙甲乙甲"], pa.large_string()), Hashing(2, 20, 0))[1].values
+    weights = term_weights(pa.array(["甲乙甲乙甲"], pa.large_string()), Hashing(20, 0))[1].values
     np.testing.assert_allclose(sorted(weights), 1 + np.log([1, 2, 2, 2, 3]), rtol=1e-6)
+
+
+def test_an_ngram_of_one_class_outweighs_an_equally_rare_one_of_all_and_new_ones_are_counted():
+    texts, targets = arrays([("a", "甲丙"), ("a", "甲"), ("b", "乙丙"), ("b", "乙")] * 10)
+    model = linear.LinearProblem(texts, targets, np.ones(40, np.float32), Hashing(16, 0), 2, False, None, 0).fit(np.arange(40))
+    buckets = term_weights(pa.array(["甲", "丙"], pa.large_string()), model.hashing)[0]
+    own, shared = model.table[buckets.values[buckets.offsets[:2]], 0]
+    assert own > 3 * shared
+    assert model.score(pa.array(["甲丁"], pa.large_string()))[1:] == (4, 2)
 
 
 def test_out_of_fold_scores_cannot_know_a_rows_own_label(sample_rows):
