@@ -78,13 +78,14 @@ class Stream:
 
     def _start(self) -> None:
         first = self._file.read(16)
-        self._raw: Any = _Rejoined(first, self._file)
+        self._raw = _Rejoined(first, self._file)
         self._compression = next((name for name, sign in _SIGNATURES.items() if re.match(sign, first)), None)
-        self._unpacked = self._raw
+        raw: Any = self._raw
         if self._compression == "xz":  # pyarrow has no xz
-            self._unpacked = lzma.LZMAFile(self._raw)  # noqa: SIM115
+            raw = lzma.LZMAFile(raw)  # noqa: SIM115
         elif self._compression:
-            self._unpacked = pa.CompressedInputStream(pa.PythonFile(self._raw, "r"), self._compression)
+            raw = pa.CompressedInputStream(pa.PythonFile(raw, "r"), self._compression)
+        self._unpacked = raw
         self.head = self._read(HEAD_BYTES)
 
     def _read(self, size: int) -> bytes:
