@@ -1,12 +1,13 @@
 # Each target installs what it needs into .venv, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-# Python compiles the few modules that are imported; compiling all of them would double the install's time.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt
 REAL_DATA := $(or $(DATA),$(CNEWSCLS_DATA),../shared/data)
 PYTEST := OMP_NUM_THREADS=1 CNEWSCLS_DATA="$(REAL_DATA)" $(BIN)/python -m pytest
 
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start many processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo setup test test-slow lint bench accuracy gpu-check dist-check
 
