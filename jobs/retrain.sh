@@ -31,18 +31,18 @@ evaluate=(evaluate "$held_out" "${@:2}" --json --report "$new/report.html")
 
 trap 'echo "Not switched: $current is as it was." >&2' ERR
 mkdir -p "$models"
-nice cnewscls "${train[@]}" --model "$new"
-nice cnewscls export-onnx --model "$new"
+cnewscls "${train[@]}" --model "$new"
+cnewscls export-onnx --model "$new"
 # A job that runs the current model at another precision must find that file in the new one too.
 for precision in fp16 int8; do
     if [[ -e $current/serving/network.$precision.onnx ]]; then
-        nice cnewscls export-onnx --model "$new" --precision "$precision"
+        cnewscls export-onnx --model "$new" --precision "$precision"
     fi
 done
 if [[ -L $current ]]; then
     evaluate+=(--against "$current")
 fi
-nice cnewscls "${evaluate[@]}" --model "$new" >"$new/evaluation.json"
+cnewscls "${evaluate[@]}" --model "$new" >"$new/evaluation.json"
 
 # Moving a link into the folder is one rename. `ln -sf` may leave a moment with no link, and macOS has no `mv -T`.
 ln -s "$name" "$new/current"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from cnewscls.evaluation.elements import Markup, element
@@ -38,13 +39,15 @@ def axis(title: str, values: Sequence[float], *, percent: bool = False, finest: 
     return Axis(title, [step * tick for tick in range(first, last + 1)], percent)
 
 
-def line_chart(title: str, x: Axis, y: Axis, lines: Mapping[str, Points], guide: Points = ()) -> Markup:
-    """`guide` is drawn dashed, behind the lines."""
+def line_chart(
+    title: str, x: Axis, y: Axis, lines: Mapping[str, Points], guide: Points = (), rows: Sequence[int] = ()
+) -> Markup:
+    """`guide` is drawn dashed, behind the lines. `rows` says how many stand behind each point of a line."""
     shapes = [*_grid(x, y), element("polyline", points=_path(x, y, guide), class_="guide")]
     keys = []
     for number, (name, line) in enumerate(lines.items()):
         points = [point for point in line if math.isfinite(point[1])]
-        dots = [_dot(x, y, point) for point in points]
+        dots = [_dot(x, y, point, count) for point, count in zip_longest(points, rows)]
         shapes.append(
             element("g", element("polyline", points=_path(x, y, points)), *dots, class_=f"line{number}")
         )
@@ -55,7 +58,7 @@ def line_chart(title: str, x: Axis, y: Axis, lines: Mapping[str, Points], guide:
 
 def heat_map(columns: Sequence[str], rows: Mapping[str, Sequence[int]]) -> Markup:
     """A cell's shade is its share of its row. The square root keeps a few mistakes visible."""
-    header = element("tr", element("td"), *(element("th", element("span", name)) for name in columns))
+    header = element("tr", element("td"), *(element("th", name) for name in columns))
     body = []
     for name, counts in rows.items():
         cells = [
@@ -84,10 +87,13 @@ def _path(x: Axis, y: Axis, points: Points) -> str:
     return " ".join("{},{}".format(*_place(x, y, point)) for point in points)
 
 
-def _dot(x: Axis, y: Axis, point: tuple[float, float]) -> Markup:
+def _dot(x: Axis, y: Axis, point: tuple[float, float], rows: int | None) -> Markup:
     across, down = _place(x, y, point)
-    tip = element("title", f"{x.title} {x.name(round(point[0], 4))}, {y.title} {y.name(round(point[1], 4))}")
-    return element("circle", tip, cx=across, cy=down, r=3)
+    tip = f"{x.title} {x.name(round(point[0], 4))}, {y.title} {y.name(round(point[1], 4))}"
+    if rows:
+        tip += f", Rows {rows:,}"
+    radius = min(2 + 2 * math.log10(rows), TOP) if rows else 3
+    return element("circle", element("title", tip), cx=across, cy=down, r=round(radius, 1))
 
 
 def _grid(x: Axis, y: Axis) -> list[Markup]:

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from cnewscls.evaluation.phrases import Span, find_phrases
 from cnewscls.formats.arrays import from_strings, widened
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.machine import usable_cores
@@ -23,8 +23,6 @@ MAX_WORDS = 8
 FAINT = 0.1  # a word with less than this share of the first one's weight is not named
 TEXTS_A_CALL = 32
 _CHARACTER = re.compile(r"[A-Za-z0-9]+|\S")
-
-Span = tuple[int, int]
 
 
 class Reason(NamedTuple):
@@ -49,7 +47,8 @@ def explain(scorer: Scorer, text: str, label: str) -> Explanation:
         text = text[: spans[-1][1]]
     reasons = _weigh(scorer, text, label, spans)
     if not by_word:
-        reasons = _weigh(scorer, text, label, _phrases(reasons))
+        weights = {span: reason.weight for reason in reasons for span in reason.spans}
+        reasons = _weigh(scorer, text, label, find_phrases(text, weights))
     heaviest = [reason for reason in reasons[:MAX_WORDS] if reason.weight > max(0, FAINT * reasons[0].weight)]
     return Explanation(text, heaviest)
 
@@ -72,22 +71,6 @@ def _words(scorer: Scorer, text: str) -> list[Span]:
         end = start + len(word)
         spans.append((start, end))
     return spans
-
-
-def _phrases(characters: list[Reason]) -> list[Span]:
-    """Words for a model that has none: two characters in a row that both matter are one.
-
-    Weighing pairs directly would favour those that straddle two words, since blanking one spoils both.
-    """
-    weights = {span: reason.weight for reason in characters if reason.weight > 0 for span in reason.spans}
-    spans = sorted(weights)
-    pairs = [(left, right) for left, right in pairwise(spans) if right[1] - left[0] == 2]
-    phrases = []
-    for left, right in sorted(pairs, key=lambda pair: -min(weights[pair[0]], weights[pair[1]])):
-        if left in weights and right in weights:
-            phrases.append((left[0], right[1]))
-            del weights[left], weights[right]
-    return phrases + list(weights)
 
 
 def _weigh(scorer: Scorer, text: str, label: str, spans: Iterable[Span]) -> list[Reason]:

@@ -72,11 +72,12 @@ def _confidence(metrics: Metrics) -> Markup:
     bins = [(part["confidence"], part["accuracy"]) for part in metrics["calibration"]]
     kept = [(part["coverage"], part["accuracy"]) for part in metrics["coverage"] if part["rows"]]
     calibration = line_chart(
-        "Calibration: accuracy at each confidence",
+        "Calibration (a larger dot has more rows)",
         axis("Confidence", [0, 1], percent=True),
         axis("Accuracy", [0, 1], percent=True),
         {"Model": bins},
         guide=[(0, 0), (1, 1)],
+        rows=[part["rows"] for part in metrics["calibration"]],
     )
     coverage = line_chart(
         "Accuracy of the rows above a threshold",

@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+
+import cnewscls
+from tests.conftest import ROOT, SAMPLE
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the script needs bash and links")
+TEST = SAMPLE / "cnews.test.txt"
+
+
+def retrain(*args):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [ROOT / "jobs" / "retrain.sh", *args]
+    return subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, encoding="utf-8")
+
+
+def labels_from(model, texts):
+    return [prediction.label for prediction in cnewscls.Classifier.load(model).predict(texts)]
+
+
+def test_a_better_model_takes_over_and_a_worse_one_does_not(tmp_path, write_csv, sample_rows, shifted_rows):
+    current = tmp_path / "my models" / "current"
+    good, bad = write_csv(sample_rows, name="good.csv"), write_csv(shifted_rows, name="bad.csv")
+    texts = [text for _, text in sample_rows]
+
+    result = retrain(current.parent, TEST, "--train", bad, "--arch", "ngram")
+    assert result.returncode == 0, result.stderr
+    before = labels_from(current, texts)
+
+    command = [sys.executable, "-m", "cnewscls", "classify", "-", "-", "--model", current]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, encoding="utf-8") as job:
+        assert job.stderr.readline().startswith("Device")  # it has its model, and waits for text
+        result = retrain(current.parent, TEST, "--train", good, "--arch", "ngram", "--", "--by", "label")
+        output, _ = job.communicate("\n".join(texts))
+    assert result.returncode == 0, result.stderr
+    second, evaluation = current.resolve(), json.loads((current / "evaluation.json").read_bytes())
+    assert (evaluation["against"]["verdict"], evaluation["by"]["column"]) == ("better", "label")
+    assert [line.split("\t")[1] for line in output.splitlines()[1:]] == before != labels_from(current, texts)
+
+    result = retrain(current.parent, TEST, "--train", bad, "--arch", "ngram")
+    assert (result.returncode, current.resolve()) == (1, second)
+    assert "significantly worse" in result.stderr
+    assert "Not switched" in result.stderr
+    assert len(list(current.parent.glob("2*/report.html"))) == 3
+
+
+def test_a_wrong_set_up_is_refused_before_training(tmp_path):
+    (tmp_path / "current").mkdir()
+    for args, words in (
+        ([], "Usage"),
+        ([tmp_path, "typo.csv"], "does not exist"),
+        ([tmp_path, TEST], "not a link"),
+    ):
+        result = retrain(*args)
+        assert result.returncode == 2
+        assert words in result.stderr
+    assert os.listdir(tmp_path) == ["current"]
