@@ -5,13 +5,14 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
-from distributed import Client, LocalCluster, Scheduler
+from distributed import Client, KilledWorker, LocalCluster, Scheduler
 from distributed.versions import VersionMismatchWarning
 
 from cnewscls.batch import worker
@@ -35,11 +36,11 @@ PATIENCE_SETTING, PATIENCE = "distributed.scheduler.no-workers-timeout", "60s"
 def on_cluster(model: str, runtime: RuntimeOptions, plan: Plan) -> Iterator[Crew]:
     plugin = worker.JobPlugin(model, runtime, plan)
     with ExitStack() as stack:
-        address = plan.job.scheduler
+        address = str(plan.job.scheduler)
         if address == "local":
             cluster = _local_cluster(plan.job.workers or usable_cores(), worker.usable_cards(model, runtime))
             address = stack.enter_context(cluster).scheduler_address
-        client = stack.enter_context(_connect(str(address)))
+        client = stack.enter_context(_connect(address))
         _check_versions(client)
 
         job = PLUGIN_PREFIX + client.id
@@ -52,7 +53,7 @@ def on_cluster(model: str, runtime: RuntimeOptions, plan: Plan) -> Iterator[Crew
         pool = stack.enter_context(
             Pool(client.get_executor(pure=False), max(sum(client.nthreads().values()), 1))
         )
-        stack.enter_context(_watching(client, pool))
+        stack.enter_context(_watching(client, pool, address))
         yield Crew(
             Labeller(pool, partial(worker.label_batch, job), BATCH_BYTES),
             pool,
@@ -112,24 +113,33 @@ def _unregister(client: Client, job: str) -> None:
 
 
 @contextmanager
-def _watching(client: Client, pool: Pool) -> Iterator[None]:
+def _watching(client: Client, pool: Pool, address: str) -> Iterator[None]:
+    """Turns the ways in which a cluster fails into errors that say what to do."""
     done = threading.Event()
-    threading.Thread(target=_watch, args=(client, pool, done), daemon=True).start()
+    threading.Thread(target=_watch, args=(client, pool, address, done), daemon=True).start()
     try:
         yield
+    except KilledWorker as error:
+        raise DeviceError(
+            "One batch has killed several workers. Check their logs and memory limits."
+        ) from error
+    except Exception as error:
+        if client.status != "running" or isinstance(error, CancelledError):
+            raise DeviceError(f"The scheduler at {address} is gone. Restart it, and run again.") from error
+        raise
     finally:
         done.set()
 
 
-def _watch(client: Client, pool: Pool, done: threading.Event) -> None:
+def _watch(client: Client, pool: Pool, address: str, done: threading.Event) -> None:
     """Keep the pool as wide as the cluster. Dask would wait for ever on a cluster with no workers."""
     patience = parse_timedelta(dask.config.get(PATIENCE_SETTING, None) or PATIENCE)
-    address, staffed, warned = client.scheduler.address, time.monotonic(), False
+    staffed, warned = time.monotonic(), False
     while not done.wait(POLL_SECONDS):
         try:
             threads = sum(client.nthreads().values())
         except Exception:  # which error depends on how far the client has got with closing
-            return pool.stop(DeviceError(f"The scheduler at {address} is gone. Restart it, and run again."))
+            return pool.stop(CancelledError())
         if threads:
             pool.width, staffed, warned = threads, time.monotonic(), False
         elif time.monotonic() - staffed > patience:

@@ -16,9 +16,8 @@ from cnewscls.batch.tally import Tally
 from cnewscls.errors import InputError, OutputError
 from cnewscls.formats.atomic import replacing
 from cnewscls.formats.columns import join_text
-from cnewscls.formats.location import is_remote
-from cnewscls.formats.reader import Source, open_input
-from cnewscls.formats.writer import open_writer
+from cnewscls.formats.location import exists, is_remote
+from cnewscls.formats.source import Source
 from cnewscls.inference.columns import extend_schema, prediction_schema
 
 Rows = tuple[pa.RecordBatch, pa.LargeStringArray]  # the columns to copy, and the texts
@@ -30,58 +29,37 @@ def classify_file(
 ) -> Tally:
     """Call it under the output's lock. The output appears only when whole; a failure leaves the journal."""
     tally, reading = Tally(), Tally()
+    stamp = fingerprint(input) if not is_stream(input) and exists(input) else None
     with ExitStack() as stack:
-        source = stack.enter_context(
-            open_input(
-                input,
-                plan.reading,
-                labels=plan.labels,
-                trained_columns=plan.trained_columns,
-                batch_bytes=labeller.batch_bytes,
-            )
-        )
-        stamp = None if is_stream(input) else fingerprint(input)
+        source = stack.enter_context(plan.open_input(input, labeller.batch_bytes))
         kept = _kept_columns(input, source.schema, plan.job.keep_columns)
+        copied = pa.schema([source.schema.field(index) for index in kept], source.schema.metadata)
         added = prediction_schema(plan.labels, plan.columns)
-        schema = extend_schema(
-            pa.schema([source.schema.field(i) for i in kept], source.schema.metadata), added
-        )
+        schema = extend_schema(copied, added)
 
         journal = None
         if stamp and not is_stream(output) and not is_remote(output):
-            journal = stack.enter_context(
-                Journal(hidden_file(output, "journal"), digest(stamp, plan.predictions_key))
-            )
-        # After a complete journal, an output that exists is this job's own: it was killed while tidying up.
-        sink = stack.enter_context(
-            replacing(output, overwrite=overwrite or bool(journal and journal.complete))
-        )
+            identity = digest(stamp, plan.predictions_key)
+            journal = stack.enter_context(Journal(hidden_file(output, "journal"), identity))
+            # After a complete journal, an existing output is this job's own: it was killed while tidying up.
+            overwrite |= journal.complete
+        sink = stack.enter_context(replacing(output, overwrite=overwrite))
 
         rows = _read(source, kept, reading)
         if stamp:  # a pipe is read on this thread, where Ctrl-C can end the wait for it
             rows = stack.enter_context(closing(read_ahead(rows)))
-        options = plan.job
-        with open_writer(
-            sink,
-            output,
-            schema,
-            format=options.output_format,
-            source=source,
-            spreadsheet_safe=options.spreadsheet_safe,
-        ) as writer:
+        with plan.open_writer(sink, output, schema, source) as writer:
             for batch, predicted in _predicted(rows, added, labeller, journal, tally):
                 labeller.pool.check()
                 start = time.perf_counter()
                 writer.write(pa.RecordBatch.from_arrays([*batch.columns, *predicted.columns], schema=schema))
-                tally.seconds.update(write=time.perf_counter() - start)  # type: ignore[call-overload]
+                tally.spend("write", start)
                 report(len(batch), source.fraction())
 
         if stamp and fingerprint(input) != stamp:
             raise InputError(f"{input} changed while it was being read. Run again once it is complete.")
         if tally.rows != reading.rows:
-            raise OutputError(
-                f"{input}: {reading.rows:,} rows were read, but {tally.rows:,} labelled. Run again."
-            )
+            raise OutputError(f"{input}: {reading.rows:,} rows were read, but {tally.rows:,} labelled.")
         if journal:
             journal.finish()
     tally.seconds.update(reading.seconds)
@@ -95,7 +73,7 @@ def _kept_columns(input: str, schema: pa.Schema, wanted: Sequence[str]) -> list[
     }
     if missing := sorted(names - set(schema.names)):
         raise InputError(
-            f"{input} has no column {missing[0]!r} for --keep-columns. Its columns are: {', '.join(schema.names)}."
+            f"{input} has no column {missing[0]!r} for --keep-columns. It has: {', '.join(schema.names)}."
         )
     return [index for index, name in enumerate(schema.names) if name in names or not wanted]
 
@@ -106,7 +84,7 @@ def _read(source: Source, kept: list[int], tally: Tally) -> Iterator[Rows]:
         if len(batch):
             rows = batch.select(kept), join_text(batch, source.text_columns)
             tally.rows += len(batch)
-            tally.seconds.update(read=time.perf_counter() - start)  # type: ignore[call-overload]
+            tally.spend("read", start)
             yield rows
             start = time.perf_counter()
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 
 from cnewscls.batch.file import Report, classify_file
@@ -74,6 +75,11 @@ def claim(output: str, targets: dict[str, str], plan: Plan, files: Files) -> lis
         logger.info("Removing %s, whose input is gone.", join(output, name))
         folder.remove(name)
         folder.revoke(name, receipts[name])
+    if files.orphans:
+        count, first = len(files.orphans), files.orphans[0]
+        logger.warning(
+            "Keeping %d outputs whose input is gone, such as %s. --overwrite removes them.", count, first
+        )
     if not same_job:
         folder.revoke(JOB, receipts[JOB])
         folder.give_receipt(JOB, plan.output_key)
@@ -103,7 +109,7 @@ def run_tasks(
         tally = None
         try:
             tally = future.result()
-        except (ModelError, DeviceError):
+        except (ModelError, DeviceError, CancelledError):
             raise
         except Exception as error:  # whatever a damaged file does to a reader, or to a whole worker
             expected = isinstance(error, CnewsclsError | OSError)

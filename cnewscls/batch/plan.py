@@ -2,10 +2,16 @@
 
 import dataclasses
 import json
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import BinaryIO
 
+import pyarrow as pa
 import xxhash
 
+from cnewscls.formats.reader import open_input
+from cnewscls.formats.source import Source
+from cnewscls.formats.writer import Writer, open_writer
 from cnewscls.settings.job import JobOptions
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import ColumnOptions
@@ -31,6 +37,16 @@ class Plan:
         return digest(
             self.predictions_key, self.job.output_format, self.job.keep_columns, self.job.spreadsheet_safe
         )
+
+    def open_input(self, path: str, batch_bytes: int) -> AbstractContextManager[Source]:
+        labels, trained = self.labels, self.trained_columns
+        return open_input(path, self.reading, labels=labels, trained_columns=trained, batch_bytes=batch_bytes)
+
+    def open_writer(
+        self, sink: BinaryIO, name: str, schema: pa.Schema, source: Source
+    ) -> AbstractContextManager[Writer]:
+        format, safe = self.job.output_format, self.job.spreadsheet_safe
+        return open_writer(sink, name, schema, format=format, source=source, spreadsheet_safe=safe)
 
 
 def digest(*parts: object) -> str:

@@ -47,7 +47,7 @@ def summarise(
         "model_hash": manifest.model_hash(precision),
         "rates": seen,
         "training_rates": dict(manifest.rates),
-        "warnings": _warnings(tally, files, seen, manifest.rates),
+        "warnings": _warnings(tally, seen, manifest.rates),
     }
 
 
@@ -58,7 +58,7 @@ def write_summary(path: str, summary: dict[str, Any]) -> None:
         )
 
 
-def _warnings(tally: Tally, files: Files, seen: dict[str, float], trained: dict[str, float]) -> list[str]:
+def _warnings(tally: Tally, seen: dict[str, float], trained: dict[str, float]) -> list[str]:
     warnings = [
         f"Drift: {seen[name]:.0%} {what}, against {trained[name]:.0%} in training. {remedy}, or retrain."
         for name, (gap, what, remedy) in _DRIFT.items()
@@ -68,10 +68,5 @@ def _warnings(tally: Tally, files: Files, seen: dict[str, float], trained: dict[
     if tally.statuses["error"]:
         warnings.append(
             f"Rows with a text past the size limit have the status error: {tally.statuses['error']:,}."
-        )
-    if files.orphans:
-        warnings.append(
-            f"Outputs whose input is gone were kept: {len(files.orphans):,}, such as {files.orphans[0]}. "
-            "--overwrite removes them."
         )
     return warnings

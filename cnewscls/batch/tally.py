@@ -1,5 +1,6 @@
 """What is counted about labelled rows. Tallies add up, over batches, files and runs."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -13,6 +14,9 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)  # the scorer's, from which its rates follow
     seconds: Counter[str] = field(default_factory=Counter)
     devices: Counter[str] = field(default_factory=Counter)  # rows on each
+
+    def spend(self, stage: str, since: float) -> None:
+        self.seconds[stage] += time.perf_counter() - since  # type: ignore[assignment]
 
     def add(self, other: "Tally") -> None:
         self.rows += other.rows

@@ -3,11 +3,12 @@
 import dataclasses
 import tempfile
 import threading
+from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
-from distributed import Worker, WorkerPlugin, get_worker
+from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 from distributed.versions import get_package_info
 
 from cnewscls import bundle
@@ -113,4 +114,7 @@ def label_batch(job: str, texts: pa.LargeStringArray) -> Labelled:
 def label_file(job: str, task: FileTask) -> Tally | None:
     plugin = get_worker().plugins[job]
     assert isinstance(plugin, JobPlugin)
-    return run_task(plugin.plan, plugin.labeller(), lambda rows, fraction: None, task)
+    try:
+        return run_task(plugin.plan, plugin.labeller(), lambda rows, fraction: None, task)
+    except CancelledError:  # the worker is closing, which is no fault of the file's
+        raise Reschedule from None

@@ -131,12 +131,12 @@ def test_files_that_the_job_did_not_write_are_safe(classify, crawl, out, rows):
     assert (out / "notes.txt").read_text() == "mine"
 
 
-def test_the_output_of_a_removed_input_stays_with_a_warning_until_overwrite(classify, crawl, out):
+def test_the_output_of_a_removed_input_stays_with_a_warning_until_overwrite(classify, crawl, out, caplog):
     classify(crawl, out)
     (crawl / PARTS[1]).unlink()
-    [warning] = classify(crawl, out)["warnings"]
-    assert PARTS[1] in warning and PARTS[1] in names_in(out)
-    assert classify(crawl, out, overwrite=True)["warnings"] == []
+    assert classify(crawl, out)["files"]["orphans"] == [PARTS[1]]
+    assert PARTS[1] in caplog.text and PARTS[1] in names_in(out)
+    assert classify(crawl, out, overwrite=True)["files"]["orphans"] == []
     assert names_in(out) == ["_SUCCESS", PARTS[0], PARTS[2]]
 
 

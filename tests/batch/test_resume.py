@@ -4,6 +4,7 @@ import random
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -65,7 +66,10 @@ def test_a_job_killed_again_and_again_gives_an_uninterrupted_runs_rows(
     output.write_text("yesterday's")
     for signum in chance.sample([signal.SIGKILL, signal.SIGTERM, signal.SIGINT], 3):
         goal = size(journal) + chance.randrange(100, 30_000)
-        job = start_cli("classify", big, output, "--model", tiny_model, "--overwrite", "--workers", 1)
+        job = start_cli(
+            *("classify", big, output, "--model", tiny_model, "--overwrite", "--workers", 1),
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's `&` turns it off
+        )
         wait_until(lambda goal=goal: size(journal) >= goal, job)
         job.send_signal(signum)
         errors = job.communicate(timeout=120)[1]
@@ -199,12 +203,14 @@ def test_a_second_run_on_one_output_is_refused_and_harms_nothing(
     assert_same(pq.read_table(output), expected[0])
 
 
+@pytest.mark.skipif(not Path("/proc/self/wchan").exists(), reason="needs Linux to see the wait")
 def test_sigterm_ends_a_job_that_waits_for_stdin(tmp_path, output, tiny_model):
     job = start_cli(
         "classify", "-", output, "--model", tiny_model, "--format", "lines", stdin=subprocess.PIPE
     )
     job.stdin.write("球队赢得比赛\n" * 300_000)  # more than a pipe holds, so the job is reading
     job.stdin.flush()
+    wait_until(lambda: Path(f"/proc/{job.pid}/wchan").read_text().endswith("pipe_read"), job)
     job.terminate()
     assert job.wait(timeout=120) == 1
     assert names_in(tmp_path) == []

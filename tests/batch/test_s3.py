@@ -1,0 +1,78 @@
+"""moto's S3 server on 127.0.0.1, always addressed by an explicit endpoint."""
+
+import pyarrow.parquet as pq
+import pytest
+from pyarrow.fs import FileSelector
+
+from cnewscls.errors import InputError, OutputError, UsageError
+from cnewscls.formats.location import resolve
+from tests.batch.jobs import assert_same, interrupt_after
+
+server = pytest.importorskip("moto.server")
+
+
+@pytest.fixture(scope="module")
+def uri():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ACCESS_KEY_ID", "testing")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
+        moto = server.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        moto.start()
+        query = f"endpoint_override=127.0.0.1:{moto.get_host_and_port()[1]}&scheme=http&region=us-east-1"
+        resolve(f"s3://news?{query}&allow_bucket_creation=true")[0].create_dir("news")
+        yield lambda key: f"s3://news/{key}?{query}"
+        moto.stop()
+
+
+def put(table, location):
+    filesystem, path = resolve(location)
+    pq.write_table(table, path, filesystem=filesystem)
+    return location
+
+
+def get(location):
+    filesystem, path = resolve(location)
+    return pq.read_table(path, filesystem=filesystem, partitioning=None)
+
+
+def keys(location):
+    filesystem, path = resolve(location)
+    found = filesystem.get_file_info(FileSelector(path, recursive=True, allow_not_found=True))
+    return sorted(
+        info.path[len(path) + 1 :] for info in found if info.is_file and "_receipts" not in info.path
+    )
+
+
+def test_one_object_is_labelled_and_appears_only_when_whole(uri, classify, big_labelled):
+    source, output = (
+        put(big_labelled[:100].select(["id", "text"]), uri("one/in.parquet")),
+        uri("one/out.parquet"),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        classify(source, output, progress=interrupt_after(1))
+    assert keys(uri("one")) == ["in.parquet"]
+
+    classify(source, output, summary=uri("one/summary.json"))
+    assert_same(get(output), big_labelled[:100])
+    assert keys(uri("one")) == ["in.parquet", "out.parquet", "summary.json"]
+    with pytest.raises(OutputError, match="--overwrite"):
+        classify(source, output)
+    with pytest.raises(UsageError, match="both the input and the output"):
+        classify(source, source, overwrite=True)
+
+
+def test_a_prefix_resumes_by_finished_file(uri, classify, big_labelled):
+    table = big_labelled[:90].select(["id", "text"])
+    put(table[:30], uri("in/day=1/甲 a.parquet"))
+    put(table[30:60], uri("in/day=1/b.parquet"))
+    put(table[60:].rename_columns(["id", "body"]), uri("in/day=2/c.parquet"))
+    with pytest.raises(InputError, match=r"1 of 3 files failed: \S+c\.parquet"):
+        classify(uri("in"), uri("out"))
+    assert keys(uri("out")) == ["day=1/b.parquet", "day=1/甲 a.parquet"]
+
+    put(table[60:], uri("in/day=2/c.parquet"))
+    files = classify(uri("in"), uri("out"))["files"]
+    assert (files["done"], files["skipped"]) == (1, 2)
+    assert keys(uri("out")) == ["_SUCCESS", "day=1/b.parquet", "day=1/甲 a.parquet", "day=2/c.parquet"]
+    assert_same(get(uri("out")).sort_by("id"), big_labelled[:90])
