@@ -15,7 +15,7 @@ def predict(scorer: Scorer, texts: Sequence[str], top_k: int, with_words: bool) 
     scores = scorer.score(text_array(texts))
     entries = []
     for text, probabilities, status in zip(texts, scores.probabilities, scores.status, strict=True):
-        ranked = np.argsort(-probabilities, kind="stable")[:top_k] if status == OK else []
+        ranked = np.argsort(-probabilities, kind="stable")[: top_k if status == OK else 0]
         top = [
             {"label": scorer.labels[column], "confidence": float(probabilities[column])} for column in ranked
         ]
