@@ -60,6 +60,10 @@ def _read(data: str, reading: ReadOptions, progress: Progress) -> pa.RecordBatch
         for batch in source.batches():
             batches.append(batch)
             progress(f"Reading {data}", None)
+    for message in source.bad:
+        logger.warning("Skipped %s", message)
+    if source.blank:
+        logger.info("Skipped rows with blank text: %d.", source.blank)
     if not sum(map(len, batches)):
         raise InputError(f"{data} has no labelled rows. Check the path, or pass --format.")
     return pa.concat_batches(batches)

@@ -47,12 +47,13 @@ def test_a_model_that_is_not_exported_is_scored_by_its_checkpoint(invoke, evalua
         assert "cnewscls export-onnx" in result.stderr
 
 
-def test_no_row_goes_missing(evaluated, write_csv, model_of, sample_rows):
+def test_no_row_goes_missing(evaluated, write_csv, model_of, sample_rows, caplog):
     label, text = sample_rows[0]
     data = write_csv([(label, text), ("星座", text), (label, "<p></p>"), (label, " "), ("", text)])
     metrics = evaluated(data, "--model", model_of("ngram"), "--skip-bad-rows")
     assert (metrics["rows"], metrics["accuracy"], metrics["unscored"]) == (3, 1 / 3, 1)
     assert (metrics["unknown_labels"], metrics["skipped"]) == (["星座"], {"blank": 1, "bad": 1})
+    assert caplog.text.count("line 6: the label is empty") == 1
 
 
 def test_the_advised_threshold_keeps_the_rows_that_it_promises(evaluated, write_csv, tiny_model, sample_rows):
