@@ -54,6 +54,7 @@ class Newcomer:
             for name, value in os.environ.items()
             if not name.startswith(("CNEWSCLS_", "XDG_", "NUMBA_", "PYTHON"))
         } | {"HOME": str(self.home), "TMPDIR": str(self.temp)}
+        self.env["OMP_NUM_THREADS"] = "1"  # torch's threads spin for each other when CI keeps the cores busy
         # pkuseg's model comes from pip's index, and an empty home would hide a mirror that is set there.
         if mirror := re.search(
             r"^global\.index-url='(.*)'", output(self.python, "-m", "pip", "config", "list"), re.M
@@ -161,8 +162,7 @@ class Cases:
         user = Newcomer(self.scratch / "lowest")
         user.install(f"{self.built}[dev]", *(need.replace(">=", "==") for need in needs))
         user.walk()
-        env = user.env | {"OMP_NUM_THREADS": "1"}
-        run(user.python, "-m", "pytest", "-q", "-n", "2", cwd=self.source, env=env)
+        run(user.python, "-m", "pytest", "-q", "-n", "2", cwd=self.source, env=user.env)
 
     def python312(self) -> None:
         user = Newcomer(self.scratch / "python312", "python3.12")

@@ -24,8 +24,8 @@ _SCORES = "accuracy {accuracy:.2%}, macro F1 {macro_f1:.2%}, {rows:,} rows"
 def command(model: str, as_json: bool) -> None:
     """Show a model's facts, and whether CUDA works here.
 
-    Checks the model's files, and runs a recurrent network on the first card.
-    Without a model, it shows the machine alone.
+    Checks the model's files, and runs it on the first card. Without a model,
+    it tries a tiny network.
 
     \b
     Example:
@@ -35,14 +35,17 @@ def command(model: str, as_json: bool) -> None:
 
     named = click.get_current_context().get_parameter_source("model") is ParameterSource.COMMANDLINE
     found = _model_facts(Path(model)) if named or Path(model, bundle.MANIFEST).exists() else None
-    facts = {"model": found, "machine": _machine_facts(), "cuda": _cuda_facts(Path(model), found)}
+    machine = _machine_facts()
+    cuda = _cuda_facts(Path(model) if found and "fp32" in found["exports"] else None)
     if as_json:
-        click.echo(json.dumps(facts, ensure_ascii=False, indent=2))
+        click.echo(
+            json.dumps({"model": found, "machine": machine, "cuda": cuda}, ensure_ascii=False, indent=2)
+        )
         return
     from cnewscls.cli.tables import printable
 
     lines = _model_lines(found) if found else {"Model": f"none in {model}. `cnewscls train` makes one."}
-    for name, value in (lines | _machine_lines(facts["machine"], facts["cuda"])).items():
+    for name, value in (lines | _machine_lines(machine, cuda)).items():
         click.echo(f"{name:<18}{printable(value)}")
 
 
@@ -78,8 +81,7 @@ def _installed(name: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=name)), None)
 
 
-def _cuda_facts(folder: Path, model: Facts | None) -> Facts:
-    from cnewscls import bundle
+def _cuda_facts(exported: Path | None) -> Facts:
     from cnewscls.inference import cuda
 
     try:
@@ -91,9 +93,7 @@ def _cuda_facts(folder: Path, model: Facts | None) -> Facts:
     def inference() -> None:
         from cnewscls.inference.probe import try_inference
 
-        last = model["stages"][-1] if model and "fp32" in model["exports"] else {}
-        graph = folder / bundle.network_graph("fp32") if last.get("kind") == "network" else None
-        try_inference(graph, last.get("max_tokens", 8))
+        try_inference(exported)
 
     def training() -> None:
         if not _installed("torch"):
@@ -135,7 +135,7 @@ def _model_lines(model: Facts) -> dict[str, str]:
 
 def _describe(stage: Facts) -> str:
     if stage["kind"] == "ngram":
-        return f"runs of up to {stage['order']} characters; reads {stage['max_chars']:,} characters"
+        return f"characters and pairs of them; reads {stage['max_chars']:,} characters"
     sizes = "{layers}-layer {cell}, embedding {embedding_dim}, hidden {hidden_size}, vocabulary {words:,}"
     limits = "{segmenter} segmenter; reads {max_chars:,} characters, {max_tokens:,} tokens"
     return f"{sizes.format(**stage['shape'])}; {limits.format(**stage)}"

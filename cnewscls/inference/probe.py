@@ -1,10 +1,12 @@
-"""Whether onnxruntime really runs on a card here, found by running a recurrent graph on it."""
+"""Whether onnxruntime really runs on a card here, found by running a graph on it."""
 
 import importlib.util
 from pathlib import Path
 
 from cnewscls.errors import DeviceError
+from cnewscls.inference.scorer import Scorer
 from cnewscls.inference.sessions import open_graph
+from cnewscls.settings.scoring import RuntimeOptions
 
 # A network graph's inputs around one LSTM node, in ONNX's text syntax.
 _SMALLEST_NETWORK = """
@@ -22,14 +24,17 @@ probe (int32[rows, steps] ids, int32[rows] lengths) => (float[rows, 1] logits)
 """
 
 
-def try_inference(graph: Path | None, longest: int) -> None:
-    """Raises DeviceError with the cause. Without a model's `graph`, a tiny one is made."""
-    open_graph(graph or smallest_network(), "cuda", "fp32", longest)
+def try_inference(exported: Path | None) -> None:
+    """Open this model on the card as `classify` would, or else a tiny graph. Raises DeviceError."""
+    if exported:
+        Scorer.load(exported, RuntimeOptions("cuda"))
+    else:
+        open_graph(smallest_network(), "cuda", "fp32", longest=8)
 
 
 def smallest_network() -> bytes:
     if not importlib.util.find_spec("onnx"):
-        raise DeviceError("there is no graph to try. Point --model at an exported network, or install onnx")
+        raise DeviceError("there is no graph to try. Point --model at an exported model, or install onnx")
     from onnx import parser
 
     return parser.parse_model(_SMALLEST_NETWORK).SerializeToString()
