@@ -55,6 +55,8 @@ def classify_file(
                 writer.write(pa.RecordBatch.from_arrays([*batch.columns, *predicted.columns], schema=schema))
                 tally.spend("write", start)
                 report(len(batch), source.fraction())
+            start = time.perf_counter()
+        tally.spend("write", start)  # the last row group
 
         if stamp and fingerprint(input) != stamp:
             raise InputError(f"{input} changed while it was being read. Run again once it is complete.")

@@ -54,7 +54,8 @@ def command(input: str, output: str, model: str, **options: Any) -> None:
 
 def _report(summary: dict[str, Any]) -> None:
     files = summary["files"]
-    lines = [f"Labelled {summary['rows']:,} rows in {summary['seconds']:.1f} s"]
+    rows = "1 row" if summary["rows"] == 1 else f"{summary['rows']:,} rows"
+    lines = [f"Labelled {rows} in {summary['seconds']:.1f} s"]
     if summary["device"]:
         lines[0] += f" ({summary['rows_per_second']:,.0f} a second) on {summary['device']}"
     if summary["resumed_rows"]:
