@@ -30,7 +30,6 @@ Hashes = dict[str, str]  # by path within the folder
 
 @dataclass(frozen=True)
 class NgramStage:
-    max_chars: int
     bits: int
     lead: int
     scale: float
@@ -58,7 +57,8 @@ class Shape:
 class NetworkStage:
     shape: Shape
     segmenter: str
-    max_chars: int
+    head_chars: int
+    tail_chars: int
     max_tokens: int
     split_unknown: bool
     temperature: float = 1.0
@@ -71,6 +71,7 @@ class Manifest:
     labels: tuple[str, ...]
     text_columns: tuple[str, ...]
     clean: bool
+    max_chars: int  # of the cleaned text, for every stage
     stages: tuple[NgramStage | NetworkStage, ...]
     files: Hashes = field(default_factory=dict)
     checkpoint: Hashes = field(default_factory=dict)
@@ -127,11 +128,10 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
             )
         if digest != _digest(content):
             raise ValueError("its content does not match its hash")
+        tuples = {name: tuple(content[name]) for name in ("labels", "text_columns")}
+        return Manifest(**content | tuples | {"stages": tuple(map(_stage, content["stages"]))})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{path} is damaged ({error}). Copy the model again, or train it again.") from error
-    stages = tuple(_stage(stage) for stage in content["stages"])
-    tuples = {name: tuple(content[name]) for name in ("labels", "text_columns")}
-    return Manifest(**content | tuples | {"stages": stages})
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -189,7 +189,7 @@ def verify(folder: Path, hashes: Mapping[str, str]) -> None:
 def _stage(content: dict[str, Any]) -> NgramStage | NetworkStage:
     if content["kind"] == "ngram":
         return NgramStage(**content)
-    return NetworkStage(**content | {"shape": Shape(**content["shape"])})
+    return NetworkStage(Shape(**content.pop("shape")), **content)
 
 
 def _digest(content: dict[str, Any]) -> str:

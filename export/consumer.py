@@ -30,6 +30,7 @@ class Model:
             raise ValueError(f"{folder} is not exported. Run `cnewscls export-onnx`.")
         serving = folder / "serving"
         self.labels, self.stage = manifest["labels"], manifest["stages"][0]
+        self.max_chars = manifest["max_chars"]
         words = (serving / "vocabulary.txt").read_bytes().decode().split("\n")[:-1]
         self.vocabulary = {word: number for number, word in enumerate(words)}
         self.folding = {
@@ -56,14 +57,15 @@ class Model:
             ids += [self.vocabulary.get(token, UNKNOWN) for token in (word if split else [word])]
         return ids[: self.stage["max_tokens"]]
 
-    def cut(self, words: list[str]) -> Iterable[str]:
-        """The words within the character limit. The whitespace segmenter's text had a space after each."""
-        left = self.stage["max_chars"]
-        for word in words:
-            if left <= 0:
-                break
-            yield word[:left]
-            left -= len(word) + (self.stage["segmenter"] == "whitespace")
+    def cut(self, words: list[str]) -> list[str]:
+        """A long text's two ends. Only the whitespace segmenter's text had a space between its words."""
+        text, head, tail = " ".join(words), self.stage["head_chars"], self.stage["tail_chars"]
+        spaces_count = self.stage["segmenter"] == "whitespace"
+        places = [at for at, character in enumerate(text) if spaces_count or character != " "]
+        places = places[: self.max_chars]
+        if len(places) <= head + tail:
+            return words
+        return text[: places[head]].split() + (text[places[-tail] : places[-1] + 1].split() if tail else [])
 
 
 def main() -> None:

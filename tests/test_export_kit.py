@@ -109,9 +109,9 @@ def test_the_consumer_gives_the_same_labels_with_onnxruntime_alone(pkuseg_model,
         {"split_unknown": True, "temperature": 2.5},
         {"split_unknown": False},
         {"max_tokens": 7},
-        {"max_chars": 10},
-        {"max_chars": 11},
-        {"segmenter": "char", "split_unknown": False, "max_chars": 9},
+        {"head_chars": 10, "tail_chars": 0},
+        {"head_chars": 11, "tail_chars": 5},
+        {"segmenter": "char", "split_unknown": False, "head_chars": 9, "tail_chars": 4},
     ],
     ids=str,
 )
@@ -144,7 +144,7 @@ def test_the_specification_gives_a_cascades_probabilities(tiny_cascade, tmp_path
     exec(re.search(r"```python\n(.*?)```", SPECIFICATION, re.S)[1], code)
     folder = shutil.copytree(tiny_cascade, tmp_path / "model")
     manifest, texts = bundle.read_manifest(folder), [*texts[:20], "球" * 300 + "😀a"]
-    gate = replace(manifest.ngram, order=3, lead=5, temperature=0.7)
+    gate = replace(manifest.ngram, lead=5, temperature=0.7)
     logits = np.array([code["ngram_logits"](text, vars(gate), folder) for text in texts])
     alone = softmax(logits / gate.temperature)
     gate = replace(gate, pass_below=float(np.sort(alone.max(axis=1))[9:11].mean()))

@@ -135,9 +135,9 @@ def _model_lines(model: Facts) -> dict[str, str]:
 
 def _describe(stage: Facts) -> str:
     if stage["kind"] == "ngram":
-        return f"characters and pairs of them; reads {stage['max_chars']:,} characters"
+        return f"characters and pairs of them, in {2 ** stage['bits']:,} buckets"
     sizes = "{layers}-layer {cell}, embedding {embedding_dim}, hidden {hidden_size}, vocabulary {words:,}"
-    limits = "{segmenter} segmenter; reads {max_chars:,} characters, {max_tokens:,} tokens"
+    limits = "{segmenter} segmenter; reads the first {head_chars:,} and last {tail_chars:,} characters"
     return f"{sizes.format(**stage['shape'])}; {limits.format(**stage)}"
 
 

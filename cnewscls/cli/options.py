@@ -27,9 +27,10 @@ def options_from(*classes: type[Settings], without: Collection[str] = ()) -> Dec
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for cls in reversed(classes):
+            kinds = field_types(cls)
             for field in reversed(dataclasses.fields(cls)):
                 if field.metadata["flag"] and field.name not in without:
-                    command = _option(cls, field)(command)
+                    command = _option(field, *kinds[field.name][:2])(command)
         return command
 
     return decorate
@@ -41,8 +42,7 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if source(name) is not ParameterSource.DEFAULT}
 
 
-def _option(cls: type[Settings], field: dataclasses.Field[Any]) -> Decorator:
-    kind, many, _ = field_types(cls)[field.name]
+def _option(field: dataclasses.Field[Any], kind: type, many: bool) -> Decorator:
     name, about = flag_name(field), field.metadata
     if kind is bool:
         names = name if field.default is False else f"{name}/--no-{name[2:]}"

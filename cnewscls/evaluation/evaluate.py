@@ -46,8 +46,6 @@ def evaluate(
             )
         scorers = [scorer, old] if old else [scorer]
         tally = score_batches(source.batches(), scorers, f"keep:{by}" if keep else None, progress)
-    for message in source.bad:
-        logger.warning("Skipped %s", message)
     if not tally.gold:
         raise InputError(f"{data} has no labelled rows. Check the path, or pass --format.")
     answers = tally.answers(0)

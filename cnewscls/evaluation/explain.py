@@ -17,8 +17,9 @@ from cnewscls.evaluation.phrases import Span, find_phrases
 from cnewscls.formats.arrays import from_strings, widened
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.machine import usable_cores
+from cnewscls.text.rows import excerpts
 
-MAX_CHARS = 2000  # the cost grows with the square of the length
+HEAD_CHARS, TAIL_CHARS = 1500, 500  # the cost grows with the square of the length
 MAX_WORDS = 8
 FAINT = 0.1  # a word with less than this share of the first one's weight is not named
 TEXTS_A_CALL = 32
@@ -38,7 +39,7 @@ class Explanation:
 
 
 def explain(scorer: Scorer, text: str, label: str) -> Explanation:
-    text = scorer.cleaner(text_array([text]), min(scorer.max_chars, MAX_CHARS)).texts[0].as_py()
+    text = _examined(scorer, text)
     network = scorer.manifest.network
     by_word = network is not None and network.segmenter != "char"
     spans = _words(scorer, text) if by_word else [found.span() for found in _CHARACTER.finditer(text)]
@@ -61,6 +62,14 @@ def blanked(text: str, spans: Iterable[Span]) -> str:
     """A space takes each span's place, so that its neighbours do not join into a new word."""
     edges = [0, *(edge for span in sorted(spans) for edge in span), len(text)]
     return " ".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+
+
+def _examined(scorer: Scorer, text: str) -> str:
+    head, tail, network = HEAD_CHARS, TAIL_CHARS, scorer.manifest.network
+    if network and not scorer.ngram:
+        head, tail = min(head, network.head_chars), min(tail, network.tail_chars)
+    cleaned = scorer.cleaner(text_array([text]), scorer.max_chars).texts
+    return excerpts(cleaned, np.arange(1), head, tail)[0][0].as_py()
 
 
 def _words(scorer: Scorer, text: str) -> list[Span]:

@@ -17,7 +17,6 @@ from cnewscls.errors import InputError, UsageError
 from cnewscls.exporting import parity
 from cnewscls.exporting.network_graph import network_graph
 from cnewscls.exporting.ngram_graph import ngram_graph
-from cnewscls.formats.columns import join_text
 from cnewscls.formats.reader import open_input
 from cnewscls.inference.runners import Runner
 from cnewscls.inference.scorer import Scorer
@@ -139,4 +138,4 @@ def _validation_texts(
         os.fspath(path), ReadOptions(), labels=manifest.labels, trained_columns=manifest.text_columns
     ) as source:
         for batch in source.batches():
-            yield join_text(batch, source.text_columns)
+            yield source.texts(batch)

@@ -55,6 +55,6 @@ def _compare(found: np.ndarray, expected: np.ndarray, tolerance: float) -> float
     difference = float(np.abs(found - expected).max())
     if not difference <= tolerance * max(1.0, float(np.abs(expected).max())):
         raise ModelError(
-            f"The exported graph's scores differ from the checkpoint's by {difference:.2g}, so it was not kept."
+            f"The graph's scores differ from the checkpoint's by {difference:.2g}, so it was not kept."
         )
     return difference

@@ -51,6 +51,10 @@ class LabelledSource:
                 batch = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
                 if usable.any():
                     yield batch if usable.all() else batch.filter(from_numpy(usable))
+        for message in self.bad:
+            log.warning("Skipped %s", message)
+        if self.bad or self.blank:
+            log.info("Skipped rows: %d bad, %d with blank text.", len(self.bad), self.blank)
 
 
 @contextmanager

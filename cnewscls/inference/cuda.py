@@ -46,5 +46,6 @@ def check_card(driver: Driver, index: int, built_for: str | None) -> None:
         )
     if driver.cuda_major < int(built_for.split(".")[0]):
         raise DeviceError(
-            f"the driver supports CUDA {driver.cuda_major}, but onnxruntime is built for {built_for}. {CUDA_12_REMEDY}"
+            f"the driver supports CUDA {driver.cuda_major}, but onnxruntime is built for {built_for}. "
+            + CUDA_12_REMEDY
         )

@@ -19,7 +19,7 @@ from cnewscls.inference.stages import load_encoder, load_ngram
 from cnewscls.settings.scoring import RuntimeOptions
 from cnewscls.text.cleaning import Cleaned, Cleaner
 from cnewscls.text.ngrams import term_weights
-from cnewscls.text.rows import heads
+from cnewscls.text.rows import excerpts
 from cnewscls.text.utf8 import buffers
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Scorer:
         self.model_hash = manifest.model_hash(precision)
         self.device = runner.device if runner else "cpu"
         self.batch_bytes = (2 if self.device == "cpu" else 4) << 20
-        self.max_chars = manifest.stages[0].max_chars
+        self.max_chars = manifest.max_chars
         self.cleaner = Cleaner.load(folder / bundle.SERVING, manifest.clean)
         self.ngram = load_ngram(folder, manifest.ngram) if manifest.ngram else None
         self.encoder = load_encoder(folder, manifest.network) if manifest.network else None
@@ -86,7 +86,7 @@ class Scorer:
             scores.counts.update(words=read, unknown_words=unseen)
             if self.runner and not network:
                 logits[rows] = self.runner(
-                    *term_weights(heads(texts, rows, self.max_chars)[0], self.ngram.hashing)
+                    *term_weights(excerpts(texts, rows, self.max_chars, 0)[0], self.ngram.hashing)
                 )
             probabilities = softmax(logits / np.float32(gate.temperature))
         if network:
@@ -123,7 +123,7 @@ def _open_runner(folder: Path, manifest: bundle.Manifest, runtime: RuntimeOption
     if manifest.network:
         graph, longest = bundle.network_graph(runtime.precision), manifest.network.max_tokens
     else:
-        graph, longest = bundle.NGRAM_GRAPH, manifest.stages[0].max_chars
+        graph, longest = bundle.NGRAM_GRAPH, manifest.max_chars
     return open_graph(folder / graph, runtime.device, runtime.precision, longest)
 
 

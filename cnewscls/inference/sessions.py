@@ -49,7 +49,7 @@ def check_placement(session: ort.InferenceSession, provider: str) -> None:
     """onnxruntime falls back to the CPU with only a log line, for a whole session or for single nodes."""
     if provider not in session.get_providers():
         raise DeviceError(
-            "onnxruntime could not load CUDA and cuDNN. Install them: pip install 'onnxruntime-gpu[cuda,cudnn]'"
+            "onnxruntime could not load CUDA and cuDNN. Run: pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
     for part in session.get_provider_graph_assignment_info():
         for node in part.get_nodes():

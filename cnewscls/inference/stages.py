@@ -22,4 +22,6 @@ def load_ngram(folder: Path, stage: NgramStage) -> NgramModel:
 def load_encoder(folder: Path, stage: NetworkStage) -> TextEncoder:
     segmenter = load_segmenter(stage.segmenter, folder / bundle.SEGMENTER)
     vocabulary = Vocabulary.load(folder / bundle.SERVING)
-    return TextEncoder(segmenter, vocabulary, stage.max_chars, stage.max_tokens, stage.split_unknown)
+    return TextEncoder(
+        segmenter, vocabulary, stage.head_chars, stage.tail_chars, stage.max_tokens, stage.split_unknown
+    )

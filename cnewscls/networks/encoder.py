@@ -30,7 +30,7 @@ class Encoder(nn.Module):
             CELLS[shape.cell](width, shape.hidden_size, batch_first=True, bidirectional=True)  # type: ignore[call-arg,arg-type]
             for width in widths
         )
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Encoding:
         """`lengths` stays on the host, where cuDNN wants it."""
@@ -41,15 +41,6 @@ class Encoder(nn.Module):
         return Encoding(embedded, states, (ids == PAD).unsqueeze(2))
 
 
-class Dropout(nn.Dropout):
-    """On a CPU, one mask serves all the steps of a row: drawing one for each step would cost a fifth of training."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if input.dim() == 2 or not self.training:
-            return super().forward(input)
-        return input * super().forward(torch.ones_like(input[:, :1]))
-
-
 def packed(layer: nn.RNNBase, inputs: Tensor, lengths: Tensor) -> Tensor:
     """cuDNN's fused bidirectional path."""
     states, _ = layer(pack_padded_sequence(inputs, lengths, batch_first=True, enforce_sorted=False))
@@ -57,7 +48,7 @@ def packed(layer: nn.RNNBase, inputs: Tensor, lengths: Tensor) -> Tensor:
 
 
 def two_one_way(layer: nn.RNNBase, inputs: Tensor, lengths: Tensor) -> Tensor:
-    """The same result, five times faster on a CPU: the backward half reads each row reversed within its length."""
+    """The same result, five times faster on a CPU: one half reads each row reversed within its length."""
     batch, steps, _ = inputs.shape
     if bool((lengths == steps).all()):
         return layer(inputs)[0]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import functools
 import os
 import types
 import typing
@@ -33,7 +32,6 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@functools.cache
 def field_types(cls: type) -> dict[str, tuple[type, bool, bool]]:
     """For each field: its scalar type, whether it is a tuple of those, and whether it may be None."""
     found = {}
@@ -56,8 +54,9 @@ class Settings:
     """Checks every field's type and range, so flags, TOML files and Python callers get the same errors."""
 
     def __post_init__(self) -> None:
+        kinds = field_types(type(self))
         for field in dataclasses.fields(self):
-            kind, many, optional = field_types(type(self))[field.name]
+            kind, many, optional = kinds[field.name]
             value = getattr(self, field.name)
             if value is None and optional:
                 continue

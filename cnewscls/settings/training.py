@@ -40,22 +40,29 @@ class TrainSettings(SegmenterOptions):
     embedding_dim: int | None = setting(None, "Embedding size.  [default: 64, or that of --vectors]", low=1)
     hidden_size: int = setting(64, "State size of each direction.", low=1)
     projection: int = setting(0, "TextRCNN: project to this size, with tanh; 0 for ReLU alone.", low=0)
-    dropout: float = setting(0.2, "On embeddings, between layers and on the pooled vector.", low=0, high=0.99)
+    dropout: float | None = setting(
+        None, "On embeddings, between layers and after pooling." + BY_DATA, low=0, high=0.99
+    )
     vocab_size: int = setting(50_000, "The most words to know.", low=1)
     min_count: int | None = setting(None, "Know only words seen this often." + BY_DATA, low=1)
-    max_chars: int | None = setting(None, "Characters read of a text.  [default: 1000; n-grams: 5000]", low=1)
-    max_tokens: int = setting(512, "Words that a network reads of a text.", low=1)
+    max_chars: int | None = setting(None, "Characters read of a text.  [default: 800; ngram: 10000]", low=1)
+    max_tokens: int | None = setting(None, "Words that a network reads of those.  [default: all]", low=1)
     window: int = setting(64, "Train on random runs of this many words; 0 for whole texts.", low=0)
     epochs: int | None = setting(None, "Passes over the training rows." + BY_DATA, low=1)
     patience: int | None = setting(
         None, "Stop after this many epochs with no gain.  [default: half the epochs]", low=1
     )
     batch_size: int | None = setting(None, "Rows a step." + BY_DATA, low=1)
-    learning_rate: float = setting(3e-3, "The peak rate, which then decays linearly to zero.", low=0)
+    learning_rate: float | None = setting(
+        None, "The peak rate.  [default: 0.01; 0.002 with --init-from]", low=0
+    )
     warmup_steps: int | None = setting(None, "Steps of linear warm-up.  [default: 3% of all]", low=0)
     clip_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for no clipping.", low=0)
 
     weight_decay: float = setting(0.01, "AdamW's decay; embeddings have none.", low=0, flag=False)
+    tail_share: float = setting(
+        0.25, "Share of max_chars taken from a long text's end.", low=0, high=0.9, flag=False
+    )
     word_dropout: float = setting(0.1, "Share of words hidden in training.", low=0, high=0.99, flag=False)
     distill: float = setting(
         0.5, "Share of the target taken from the n-gram model.", low=0, high=1, flag=False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from cnewscls.text.rows import heads
+from cnewscls.text.rows import excerpts
 from cnewscls.text.vocabulary import Encoded, Vocabulary
 from cnewscls.text.words import Segmenter
 
@@ -14,12 +14,13 @@ from cnewscls.text.words import Segmenter
 class TextEncoder:
     segmenter: Segmenter
     vocabulary: Vocabulary
-    max_chars: int
+    head_chars: int
+    tail_chars: int
     max_tokens: int
     split_unknown: bool
 
     def __call__(self, texts: pa.LargeStringArray, rows: np.ndarray) -> Encoded:
         """Cut these rows to the character limit, segment them, and cut them to the token limit."""
-        texts, cut = heads(texts, rows, self.max_chars)
+        texts, cut = excerpts(texts, rows, self.head_chars, self.tail_chars)
         encoded = self.vocabulary.encode(self.segmenter.segment(texts), self.max_tokens, self.split_unknown)
         return encoded._replace(cut=encoded.cut | cut)

@@ -15,17 +15,18 @@ from numba.extending import intrinsic
 from cnewscls.settings.machine import cache_folder
 
 LANES = 16
+_config: Any = numba.config  # its settings are made at run time
 _intrinsic: Callable[..., Any] = intrinsic  # callers do not pass the typing context
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that Python or another kernel calls."""
-    theirs = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = _cache_for(Path(inspect.getfile(function)).parent)
+    theirs = _config.CACHE_DIR
+    _config.CACHE_DIR = _cache_for(Path(inspect.getfile(function)).parent)
     try:
         return numba.njit(function, nogil=True, cache=True, error_model="numpy")
     finally:
-        numba.config.CACHE_DIR = theirs
+        _config.CACHE_DIR = theirs
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:

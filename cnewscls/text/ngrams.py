@@ -63,9 +63,7 @@ def scratch(offsets: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @inline
-def count_ngrams(
-    text: np.ndarray, bits: int, lead: int, counts: np.ndarray, hit: np.ndarray
-) -> int:
+def count_ngrams(text: np.ndarray, bits: int, lead: int, counts: np.ndarray, hit: np.ndarray) -> int:
     """List the text's distinct buckets in `hit` and return how many. The caller zeroes their `counts`."""
     shift = np.uint64(64 - bits)
     before = _MIX  # the last character's hash; at first it stands for the text's start
@@ -119,9 +117,7 @@ def _score(
 
 
 @kernel
-def _term_weights(
-    data: np.ndarray, offsets: np.ndarray, bits: int, lead: int
-) -> tuple[np.ndarray, ...]:
+def _term_weights(data: np.ndarray, offsets: np.ndarray, bits: int, lead: int) -> tuple[np.ndarray, ...]:
     buckets = np.empty(4 * (offsets[-1] - offsets[0]), np.int32)
     weights = np.empty(len(buckets), np.float32)
     bounds = np.zeros(len(offsets), np.int64)

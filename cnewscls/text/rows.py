@@ -38,11 +38,11 @@ def concatenate(parts: Sequence[Ids]) -> Ids:
     return Ids(np.concatenate([part.values for part in parts]), offsets_of(lengths))
 
 
-def heads(
-    texts: pa.LargeStringArray, rows: np.ndarray, max_chars: int
+def excerpts(
+    texts: pa.LargeStringArray, rows: np.ndarray, head: int, tail: int
 ) -> tuple[pa.LargeStringArray, np.ndarray]:
-    """The first `max_chars` characters of these rows, and which of them were longer."""
-    data, offsets, cut = _heads(*buffers(texts), frozen(rows), max_chars)
+    """These rows, and which were cut. Past `head + tail` characters a row is its two ends and a space."""
+    data, offsets, cut = _excerpts(*buffers(texts), frozen(rows), head, tail)
     return from_buffers(data, offsets), cut
 
 
@@ -56,18 +56,31 @@ def pad(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarr
 
 
 @kernel
-def _heads(data: np.ndarray, offsets: np.ndarray, rows: np.ndarray, max_chars: int) -> tuple[np.ndarray, ...]:
-    out = np.empty(np.minimum(offsets[rows + 1] - offsets[rows], 4 * max_chars).sum(), np.uint8)
+def _excerpts(
+    data: np.ndarray, offsets: np.ndarray, rows: np.ndarray, head: int, tail: int
+) -> tuple[np.ndarray, ...]:
+    out = np.empty(np.minimum(offsets[rows + 1] - offsets[rows], 4 * (head + tail) + 1).sum(), np.uint8)
     bounds = np.zeros(len(rows) + 1, np.int64)
     cut = np.zeros(len(rows), np.bool_)
     size = 0
     for place, row in enumerate(rows):
-        chars = 0
-        for byte in data[offsets[row] : offsets[row + 1]]:
-            chars += byte & 0xC0 != 0x80
-            if chars > max_chars:
-                cut[place] = True
+        text = data[offsets[row] : offsets[row + 1]]
+        gap, resume, chars = len(text), len(text), 0
+        for at in range(len(text)):
+            chars += text[at] & 0xC0 != 0x80
+            if chars > head:
+                gap = at
                 break
+            out[np.uint64(size + at)] = text[at]
+        size, chars = size + gap, 0
+        while resume > gap and chars < tail:
+            resume -= 1
+            chars += text[resume] & 0xC0 != 0x80
+        cut[place] = resume > gap
+        if cut[place] and tail:
+            out[size] = 0x20
+            size += 1
+        for byte in text[resume:]:
             out[np.uint64(size)] = byte
             size += 1
         bounds[place + 1] = size

@@ -27,7 +27,7 @@ def frozen(array: np.ndarray) -> np.ndarray:
 
 
 @inline
-def decode(data: np.ndarray, at: int) -> tuple[int, int]:
+def decode(data: np.ndarray, at: int) -> tuple[np.int64, int]:
     """The code point that starts at byte `at` of valid UTF-8, and where the next one starts."""
     here = np.uint64(at)  # an unsigned index spares numba's test for negative ones
     lead = np.int64(data[here])

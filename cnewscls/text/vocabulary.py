@@ -84,8 +84,8 @@ def _slot(index: np.ndarray, key: np.uint64) -> np.uint64:
 
 
 @inline
-def _lookup(index: np.ndarray, data: np.ndarray, start: int, end: int) -> int:
-    return max(np.int64(index[_slot(index, _hash(data, start, end)), 1]), UNKNOWN)
+def _lookup(index: np.ndarray, data: np.ndarray, start: int, end: int) -> np.int64:
+    return max(np.int64(index[_slot(index, _hash(data, start, end)), 1]), np.int64(UNKNOWN))
 
 
 @kernel

@@ -14,7 +14,7 @@ from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.text.cleaning import Cleaner
 from cnewscls.text.utf8 import buffers
-from cnewscls.training.defaults import NGRAM_CHARS
+from cnewscls.training.defaults import TEXT_CHARS
 from cnewscls.training.ngram import out_of_fold
 
 logger = logging.getLogger(__name__)
@@ -60,10 +60,6 @@ def _read(data: str, reading: ReadOptions, progress: Progress) -> pa.RecordBatch
         for batch in source.batches():
             batches.append(batch)
             progress(f"Reading {data}", None)
-    for message in source.bad:
-        logger.warning("Skipped %s", message)
-    if source.blank:
-        logger.info("Skipped rows with blank text: %d.", source.blank)
     if not sum(map(len, batches)):
         raise InputError(f"{data} has no labelled rows. Check the path, or pass --format.")
     return pa.concat_batches(batches)
@@ -71,7 +67,7 @@ def _read(data: str, reading: ReadOptions, progress: Progress) -> pa.RecordBatch
 
 def _judge(data: str, rows: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
     """Each row's best label, and by how much the best other label beats its own; None and NaN if unscored."""
-    texts = Cleaner.create(clean=True)(rows["text"], NGRAM_CHARS).texts
+    texts = Cleaner.create(clean=True)(rows["text"], TEXT_CHARS).texts
     usable = np.flatnonzero(np.diff(buffers(texts)[1]))
     if len(usable) < len(rows):
         texts = texts.take(usable)

@@ -1,7 +1,6 @@
 """An epoch's batches: shuffled, of similar lengths, each row a random window of its text."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from cnewscls.text.rows import PAD, Ids, pad
 from cnewscls.text.vocabulary import UNKNOWN
 
 BATCHES_A_POOL = 50  # rows are sorted by length only within a pool, so batches stay random
-OPENING_SHARE = 0.25  # of windows that start with the text, where its headline is
+END_SHARE = 0.2  # of windows that lie at the text's start, where its headline is; and as many at its end
 
 
 class Batch(NamedTuple):
@@ -38,7 +37,7 @@ class Batches:
         return math.ceil(len(self.targets) / self.size)
 
     def epoch(self, number: int, first: int = 0) -> Iterator[Batch]:
-        """From batch `first` on. Each batch depends only on the seed and its place, so a run can resume anywhere."""
+        """From batch `first` on. A batch depends only on the seed and its place, so a run can resume."""
         random = np.random.default_rng([self.seed, number])
         lengths = np.minimum(self.ids.lengths, self.window) if self.window else self.ids.lengths
         order = random.permutation(len(lengths))
@@ -50,9 +49,9 @@ class Batches:
 
     def _batch(self, rows: np.ndarray, lengths: np.ndarray, random: np.random.Generator) -> Batch:
         starts = self.ids.offsets[rows]
-        skips = random.integers(self.ids.offsets[rows + 1] - starts - lengths + 1)
-        ids = pad(self.ids.values, starts + skips * (random.random(len(rows)) >= OPENING_SHARE), lengths)
-        ids = ids.astype(np.int32)
+        room = self.ids.offsets[rows + 1] - starts - lengths
+        place = np.clip((random.random(len(rows)) - END_SHARE) / (1 - 2 * END_SHARE), 0, 1)
+        ids = pad(self.ids.values, starts + np.rint(place * room).astype(np.int64), lengths).astype(np.int32)
         ids[(random.random(ids.shape) < self.word_dropout) & (ids != PAD)] = UNKNOWN
         wanted = np.zeros((len(rows), self.labels), np.float32)
         wanted[np.arange(len(rows)), self.targets[rows]] = 1

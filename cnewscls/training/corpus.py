@@ -4,12 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from cnewscls.errors import InputError
+from cnewscls.formats.labelled import read_labelled
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.text.cleaning import MAX_TEXT_BYTES, Cleaner
 from cnewscls.text.rows import offsets_of
@@ -35,7 +37,7 @@ class Corpus:
     @cached_property
     def digests(self) -> np.ndarray:
         data, offsets = buffers(self.texts)
-        spans = zip(offsets[:-1], offsets[1:], strict=True)
+        spans = pairwise(offsets)
         return np.fromiter((xxhash.xxh3_64_intdigest(data[a:b].data) for a, b in spans), np.uint64, len(self))
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
@@ -55,8 +57,6 @@ def read_corpus(
     columns: tuple[str, ...] = (),
 ) -> Corpus:
     """`columns` are the text columns to prefer."""
-    from cnewscls.formats.labelled import read_labelled
-
     # One growing buffer: joining the batches at the end would hold the text twice.
     data, sizes, cut, labels = bytearray(), [], [], []
     for path in paths:

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +10,14 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.utils.extmath import randomized_svd
 
 from cnewscls.errors import InputError
-from cnewscls.text.ngrams import NgramModel
+from cnewscls.text.ngrams import NgramModel, term_weights
 from cnewscls.text.rows import Ids
 from cnewscls.text.vocabulary import UNKNOWN, Vocabulary
 
 logger = logging.getLogger(__name__)
 
 SPREAD = 0.3  # the standard deviation that embeddings start with
+LABEL_EMPHASIS = 3
 TOPIC_WORDS = 12_000_000  # more text than this changes the topics little
 
 
@@ -30,17 +30,18 @@ def topic_vectors(ids: Ids, words: int, size: int, seed: int) -> np.ndarray:
     counts = counts[np.flatnonzero(chosen)].astype(np.float32)
     counts.sum_duplicates()
     matrix = TfidfTransformer(sublinear_tf=True).fit_transform(counts)
-    _, strengths, topics = randomized_svd(matrix, min(size, *matrix.shape), n_iter=2, random_state=seed)
-    vectors = topics.T * strengths ** float(os.environ.get("X_POW", 0))
+    vectors = randomized_svd(matrix, min(size, *matrix.shape), n_iter=2, random_state=seed)[2].T
     return _spread(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
 
 
 def label_vectors(teacher: NgramModel, vocabulary: Vocabulary) -> np.ndarray:
-    """What the n-gram model makes of each word alone."""
-    scores = (
-        teacher.score(vocabulary.spell(np.arange(len(vocabulary), dtype=np.int32)[:, None]))[0] - teacher.bias
-    )
-    return _spread(scores - scores.mean(axis=1, keepdims=True))
+    """What each word adds to the n-gram model's scores, before a text's length divides them."""
+    words = vocabulary.spell(np.arange(len(vocabulary), dtype=np.int32)[:, None])
+    buckets, weights = term_weights(words, teacher.hashing._replace(lead=0))
+    values = (weights.values * teacher.table[buckets.values, 0], buckets.values, buckets.offsets)
+    matrix = sparse.csr_array(values, (len(words), len(teacher.table)))
+    scores = matrix @ teacher.table[:, 1 : 1 + len(teacher.bias)]
+    return LABEL_EMPHASIS * _spread(scores - scores.mean(axis=1, keepdims=True))
 
 
 def read_vectors(path: str, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Fitting the n-gram model: a one-against-rest linear SVM with squared hinge loss, by dual coordinate descent.
+"""Fitting the n-gram model: a one-against-rest SVM with squared hinge loss, by dual coordinate descent.
 
 All labels are updated together and a text's features are worked out again at each visit, so memory is
 the weight table alone, however many rows there are. A stored matrix of ten times cnews would take 4 GB.
@@ -79,7 +79,13 @@ def _quantised(hashing: Hashing, weights: np.ndarray, bias: np.ndarray) -> Ngram
 
 @kernel
 def _count_documents(
-    data: np.ndarray, offsets: np.ndarray, bits: int, lead: int, rows: np.ndarray, targets: np.ndarray, table: np.ndarray
+    data: np.ndarray,
+    offsets: np.ndarray,
+    bits: int,
+    lead: int,
+    rows: np.ndarray,
+    targets: np.ndarray,
+    table: np.ndarray,
 ) -> None:
     counts, hit = scratch(offsets, bits)
     for row in rows:

@@ -1,7 +1,7 @@
 """Training the network stage, from its vocabulary to its checkpoint."""
 
 import logging
-import os
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +34,8 @@ from cnewscls.training.words import choose_vocabulary, count_words, encode_rows
 logger = logging.getLogger(__name__)
 
 EMBEDDING_DIM = 64
+SHORT_TEXT_SOFTENING = 2  # the teacher knows whole headlines by heart, and windows of articles only roughly
+MEMORY_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ class NetworkTraining:
         )
         batches = self._batches(encoder.vocabulary, ids)
         steps = len(batches) * self.plan.epochs
-        optimiser = Optimiser(network.to(device), settings, steps, self.class_weights[batches.targets])
+        optimiser = Optimiser(
+            network.to(device), settings, self.plan.learning_rate, steps, self.class_weights[batches.targets]
+        )
         val = (
             encode_rows(encoder, splits.val.texts, np.arange(len(splits.val))),
             splits.val.targets(splits.labels),
@@ -83,22 +87,28 @@ class NetworkTraining:
             {name: value.cpu() for name, value in network.state_dict().items()}, folder / bundle.CHECKPOINT
         )
         stage = bundle.NetworkStage(
-            shape, settings.segmenter, encoder.max_chars, encoder.max_tokens, encoder.split_unknown
+            shape,
+            settings.segmenter,
+            encoder.head_chars,
+            encoder.tail_chars,
+            encoder.max_tokens,
+            encoder.split_unknown,
         )
         return TrainedNetwork(stage, TorchRunner(network), encoder, history)
 
     def _encoder(self) -> TextEncoder:
-        settings, chars = self.settings, self.plan.network_chars
+        settings, tail = self.settings, int(self.plan.max_chars * self.settings.tail_share)
+        head = self.plan.max_chars - tail
         if self.parent and self.parent.manifest.network:
             theirs = load_encoder(self.parent.folder, self.parent.manifest.network)
             segmenter, known = theirs.segmenter, theirs.vocabulary.words[len(RESERVED) :]
         else:
             segmenter, known = create_segmenter(settings), []
-        counts = count_words(self.splits.train.texts, self.splits.rows, segmenter, chars)
+        counts = count_words(self.splits.train.texts, self.splits.rows, segmenter, head, tail)
         vocabulary = choose_vocabulary(
             counts, settings.vocab_size, self.plan.min_count, settings.split_unknown, known
         )
-        return TextEncoder(segmenter, vocabulary, chars, settings.max_tokens, settings.split_unknown)
+        return TextEncoder(segmenter, vocabulary, head, tail, self.plan.max_tokens, settings.split_unknown)
 
     def _network(self, vocabulary: Vocabulary, ids: Ids) -> tuple[bundle.Shape, Network]:
         settings = self.settings
@@ -111,7 +121,9 @@ class NetworkTraining:
         sizes = (settings.layers, size, settings.hidden_size, settings.projection, len(vocabulary))
         shape = bundle.Shape(settings.arch, settings.cell, *sizes, len(self.splits.labels))
         torch.manual_seed(settings.seed)
-        network = build_network(shape, settings.dropout)
+        network = build_network(shape, self.plan.dropout)
+        if settings.cell == "lstm" and settings.window and not self.plan.short:
+            _lengthen_memory(network, settings.hidden_size)
         table = network.encoder.embedding.weight.detach().numpy()
         table *= embeddings.SPREAD
         if self.parent:
@@ -129,18 +141,17 @@ class NetworkTraining:
         if self.settings.topic_vectors:
             topics = embeddings.topic_vectors(ids, words, size, self.settings.seed)
             table[:, : topics.shape[1]] = topics
-        if self.teacher and 2 * len(self.teacher.bias) <= size and not os.environ.get("X_NOLAB"):
+        if self.teacher and 2 * len(self.teacher.bias) <= size:
             table[:, -len(self.teacher.bias) :] = embeddings.label_vectors(self.teacher, vocabulary)
 
     def _batches(self, vocabulary: Vocabulary, ids: Ids) -> Batches:
         settings, splits = self.settings, self.splits
 
+        temperature = np.float32(self.temperature * (SHORT_TEXT_SOFTENING if self.plan.short else 1))
+
         def teach(windows: np.ndarray) -> np.ndarray:
             assert self.teacher
-            return softmax(
-                self.teacher.score(vocabulary.spell(windows))[0]
-                / np.float32(self.temperature * float(os.environ.get("X_T", 1)))
-            )
+            return softmax(self.teacher.score(vocabulary.spell(windows))[0] / temperature)
 
         return Batches(
             ids=ids,
@@ -153,6 +164,15 @@ class NetworkTraining:
             teacher=teach if self.teacher else None,
             seed=settings.seed,
         )
+
+
+def _lengthen_memory(network: Network, size: int) -> None:
+    """Start the cells as running means over 1 to MEMORY_STEPS steps, so that what windows teach holds for
+    whole articles."""
+    forget = torch.linspace(0, math.log(MEMORY_STEPS), size)
+    for name, bias in network.encoder.layers.state_dict().items():
+        if "bias_ih" in name:
+            bias[: 2 * size] = torch.cat([-forget, forget])
 
 
 def _inherit(network: Network, parent: Network) -> None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.training import TrainSettings
-from cnewscls.text.ngrams import NgramModel
+from cnewscls.text.ngrams import Hashing, NgramModel
 from cnewscls.training.corpus import Corpus
 from cnewscls.training.defaults import Plan, make_plan
 from cnewscls.training.linear import LinearProblem
@@ -24,7 +24,7 @@ def linear_problem(
     parent: NgramModel | None = None,
 ) -> LinearProblem:
     costs = (plan.ngram_cost * class_weights[targets]).astype(np.float32)
-    hashing = parent.hashing if parent else plan.hashing
+    hashing = parent.hashing if parent else Hashing(plan.ngram_bits, plan.ngram_lead)
     return LinearProblem(texts, targets, costs, hashing, len(class_weights), plan.short, parent, seed)
 
 

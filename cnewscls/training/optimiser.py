@@ -17,9 +17,9 @@ class Optimiser:
     """The embeddings have their own lazy Adam, which touches only a batch's words and not the whole table."""
 
     def __init__(
-        self, network: Network, settings: TrainSettings, steps: int, row_weights: np.ndarray
+        self, network: Network, settings: TrainSettings, peak_rate: float, steps: int, row_weights: np.ndarray
     ) -> None:
-        self.network, self.settings, self.steps = network, settings, steps
+        self.network, self.settings, self.peak_rate, self.steps = network, settings, peak_rate, steps
         self.row_weights = row_weights.astype(np.float32)
         self.warmup = round(WARMUP_SHARE * steps) if settings.warmup_steps is None else settings.warmup_steps
         self.table = network.encoder.embedding.weight
@@ -37,7 +37,7 @@ class Optimiser:
             if step < self.warmup
             else (self.steps - step) / (self.steps - self.warmup)
         )
-        return self.settings.learning_rate * share
+        return self.peak_rate * share
 
     def step(self, step: int, batch: Batch) -> torch.Tensor:
         """Returns the batch's loss, left on the device."""

@@ -23,7 +23,7 @@ from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.training import TrainSettings, read_config
 from cnewscls.text.cleaning import Cleaned, Cleaner
 from cnewscls.training.corpus import Corpus
-from cnewscls.training.defaults import make_plan
+from cnewscls.training.defaults import make_plan, reading_limit
 from cnewscls.training.parent import Parent
 from cnewscls.training.splits import read_splits, with_default_paths
 from cnewscls.training.stages import Stages
@@ -45,7 +45,7 @@ def train(
     progress: Progress = silent,
     **options: Any,
 ) -> dict[str, Any]:
-    """Do what `cnewscls train` does; `train` is a path or a list of them, and `options` are its flags and TOML keys.
+    """Do what `cnewscls train` does. `train` is a path or several; `options` are its flags and TOML keys.
 
     Returns the metrics by split: "validation", and "test" if there is one.
     """
@@ -95,7 +95,9 @@ def _train(workspace: Workspace, given: dict[str, Any], resume: bool, progress: 
         stages = Stages(settings, plan, splits, parent, folder, progress)
         stages.fit()
         columns = splits.train.text_columns or (parent.manifest.text_columns if parent else ())
-        manifest = bundle.Manifest(splits.labels, columns, settings.clean, stages.all)
+        manifest = bundle.Manifest(
+            splits.labels, columns, settings.clean, reading_limit(settings), stages.all
+        )
         progress("Scoring", None)
         metrics, seen = _evaluate("validation", Scorer(folder, manifest, stages.runner), splits.val)
         stages.refit_gate()

@@ -65,8 +65,8 @@ def read_splits(
     labels = known + tuple(sorted(set(train.labels) - set(known)))
     if len(labels) > MAX_LABELS:
         raise InputError(
-            f"{settings.train[0]} has {len(labels)} labels, such as {labels[0][:20]!r}; the limit is {MAX_LABELS}. "
-            "Check --label-column."
+            f"{settings.train[0]} has {len(labels)} labels, such as {labels[0][:20]!r}; "
+            f"the limit is {MAX_LABELS}. Check --label-column."
         )
     describe(train, {"validation": val, "test": test}, labels)
     rows, random = np.arange(len(train)), np.random.default_rng(settings.seed)

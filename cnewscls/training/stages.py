@@ -76,7 +76,7 @@ class Stages:
     def _keep_gate(self, model: NgramModel, temperature: float, pass_below: float) -> None:
         (self.folder / bundle.NGRAM_TABLE).write_bytes(model.table.data)
         numbers = (model.scale, model.bias.tolist(), temperature, pass_below)
-        self.gate = bundle.NgramStage(self.plan.ngram_chars, *model.hashing, *numbers)
+        self.gate = bundle.NgramStage(model.hashing.bits, model.hashing.lead, *numbers)
 
     def _fit_network(self, ngram: NgramModel | None, temperature: float) -> None:
         from cnewscls.training.network import NetworkTraining  # an n-gram model is spared importing torch
@@ -114,6 +114,6 @@ def _report(cascade: Cascade) -> None:
     )
     if not cascade.pass_below:
         logger.warning(
-            "The network does not help here: it mends {mended:.0f} rows and spoils {spoiled:.0f}. No row will reach "
-            "it, and --arch ngram would do as well.".format(**cascade.report)
+            "The network does not help here: it mends {mended:.0f} rows and spoils {spoiled:.0f}. "
+            "No row will reach it, and --arch ngram would do as well.".format(**cascade.report)
         )

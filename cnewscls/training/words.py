@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cnewscls.settings.machine import usable_cores
 from cnewscls.text.encoder import TextEncoder
-from cnewscls.text.rows import Ids, concatenate, heads
+from cnewscls.text.rows import Ids, concatenate, excerpts
 from cnewscls.text.segmenters import spaced
 from cnewscls.text.vocabulary import Vocabulary
 from cnewscls.text.words import Segmenter
@@ -20,10 +20,10 @@ T = TypeVar("T")
 
 
 def count_words(
-    texts: pa.LargeStringArray, rows: np.ndarray, segmenter: Segmenter, max_chars: int
+    texts: pa.LargeStringArray, rows: np.ndarray, segmenter: Segmenter, head: int, tail: int
 ) -> Counter[str]:
     def count(part: np.ndarray) -> pa.StructArray:
-        words = segmenter.segment(heads(texts, part, max_chars)[0])
+        words = segmenter.segment(excerpts(texts, part, head, tail)[0])
         return spaced(words._replace(rows=np.arange(len(words.starts) + 1))).value_counts()
 
     counts: Counter[str] = Counter()

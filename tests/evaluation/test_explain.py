@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cnewscls
-from cnewscls.evaluation.explain import MAX_CHARS, blanked, explain, text_array
+from cnewscls.evaluation.explain import blanked, explain, text_array
 from cnewscls.evaluation.phrases import find_phrases
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.scoring import RuntimeOptions
@@ -75,9 +75,9 @@ def test_heavy_neighbours_make_a_word_that_is_cut_the_same_way_each_time(text, w
 
 def test_a_long_text_is_examined_as_far_as_the_limit_or_the_model_reads(scorer_of, sample_rows):
     label, text = sample_rows[0]
-    assert len(explain(scorer_of("ngram"), text * 1000, label).text) == MAX_CHARS
-    network = scorer_of("textrnn-att")
-    assert len(explain(network, text * 1000, label).text) == network.manifest.network.max_tokens
+    long = text * 100 + "完"
+    assert explain(scorer_of("ngram"), long, label).text == f"{long[:1500]} {long[-500:]}"
+    assert explain(scorer_of("textrnn-att"), long, label).text == f"{long[:600]} {long[-200:]}"
 
 
 def test_predict_gives_every_text_the_same_keys(invoke, tiny_model, sample_rows):

@@ -79,8 +79,8 @@ def test_the_ngram_graph_gives_what_the_kernel_gives(model_of, texts):
 
 
 def test_rates_count_unknown_words_and_cut_texts(tiny_model):
-    assert rates(load(tiny_model).score(array(["的" * 600, "ΩΩΩ" + "的" * 85, ""])).counts) == {
-        "unknown_words": 3 / 600,
+    assert rates(load(tiny_model).score(array(["的" * 900, "ΩΩΩ" + "的" * 85, ""])).counts) == {
+        "unknown_words": 3 / 888,
         "cut_texts": 0.5,
     }
 

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cnewscls.text.encoder import TextEncoder
+from cnewscls.text.rows import excerpts
 from cnewscls.text.segmenters import PlainSegmenter, spaced
 from cnewscls.text.vocabulary import Vocabulary
 
@@ -15,7 +16,7 @@ def array(texts):
 
 
 def encode(texts, max_chars=100, max_tokens=100, split_unknown=False):
-    encoder = TextEncoder(PlainSegmenter(False), VOCABULARY, max_chars, max_tokens, split_unknown)
+    encoder = TextEncoder(PlainSegmenter(False), VOCABULARY, max_chars, 0, max_tokens, split_unknown)
     encoded = encoder(array(texts), np.arange(len(texts)))
     return [row.tolist() for row in np.split(encoded.ids.values, encoded.ids.offsets[1:-1])], encoded
 
@@ -43,6 +44,15 @@ def test_both_limits_cut_a_text_and_say_so():
     assert (rows, encoded.cut.tolist()) == ([[2, 3], [2, 3], [2, 4]], [True, False, True])
     rows, encoded = encode(["股市 大跌", "上涨"], max_chars=4)
     assert (rows, encoded.cut.tolist()) == ([[2, 4], [3]], [True, False])
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("a é中😀"), min_size=1), st.integers(1, 6), st.integers(0, 4))
+def test_a_long_text_keeps_its_start_and_its_end(texts, head, tail):
+    kept, cut = excerpts(array(texts), np.arange(len(texts))[::-1].copy(), head, tail)
+    for text, found, was_cut in zip(texts[::-1], kept.to_pylist(), cut, strict=True):
+        assert was_cut == (len(text) > head + tail)
+        assert found == (text[:head] + (f" {text[-tail:]}" if tail else "") if was_cut else text)
 
 
 def test_a_large_vocabulary_gives_every_word_its_line(tmp_path):

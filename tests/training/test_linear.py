@@ -19,7 +19,9 @@ def arrays(rows):
 def test_the_fit_is_the_svm_that_scikit_learn_finds(sample_rows):
     texts, targets = arrays(sample_rows)
     targets = targets * 3 + np.arange(len(targets)) // 6 % 3  # 18 labels: more than one vector of lanes
-    problem = linear.LinearProblem(texts, targets, np.ones(len(texts), np.float32), Hashing(14, 4), 18, True, None, 0)
+    problem = linear.LinearProblem(
+        texts, targets, np.ones(len(texts), np.float32), Hashing(14, 4), 18, True, None, 0
+    )
     model = problem.fit(np.arange(len(texts)))
     buckets, weights = term_weights(texts, model.hashing)
     values = weights.values * model.table[buckets.values, 0]
@@ -35,7 +37,9 @@ def test_repeated_ngrams_count_sublinearly():
 
 def test_an_ngram_of_one_class_outweighs_an_equally_rare_one_of_all_and_new_ones_are_counted():
     texts, targets = arrays([("a", "甲丙"), ("a", "甲"), ("b", "乙丙"), ("b", "乙")] * 10)
-    model = linear.LinearProblem(texts, targets, np.ones(40, np.float32), Hashing(16, 0), 2, False, None, 0).fit(np.arange(40))
+    model = linear.LinearProblem(
+        texts, targets, np.ones(40, np.float32), Hashing(16, 0), 2, False, None, 0
+    ).fit(np.arange(40))
     buckets = term_weights(pa.array(["甲", "丙"], pa.large_string()), model.hashing)[0]
     own, shared = model.table[buckets.values[buckets.offsets[:2]], 0]
     assert own > 3 * shared

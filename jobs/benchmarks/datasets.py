@@ -1,0 +1,79 @@
+"""The benchmarks' data, and the models trained on it, which are kept in runs/ and trained only once."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cnewscls.settings.machine import usable_cores
+
+RUNS = Path("runs/benchmarks")
+CNEWSCLS = [sys.executable, "-m", "cnewscls"]
+SETS = {"cnews": "cnews/cnews.{}.txt*", "headlines": "headlines/{}.txt*", "sogou": "sogou/{}.txt*"}
+FLAGS = {name: ["--arch", name] for name in ("textrnn", "textrnn-att", "textrcnn", "ngram")} | {
+    "cascade": ["--cascade"]
+}
+
+
+def find(data: Path, name: str, split: str) -> Path | None:
+    return min(data.glob(SETS[name].format(split)), default=None)
+
+
+def read(path: Path | None) -> tuple[list[str], list[str]]:
+    """The labels and the texts of a label<TAB>text file."""
+    if path is None:
+        sys.exit("A data file is missing. docs/accuracy.md shows the folder that DATA must name.")
+    rows = [line.split("\t", 1) for line in pa.input_stream(path).read().decode().split("\n") if line]
+    return [label for label, _ in rows], [text for _, text in rows]
+
+
+def repeated(data: Path, name: str, rows: int) -> Path:
+    """The test split, over and over, as Parquet. Without a dictionary, repeats cost what new rows would."""
+    path = RUNS / f"{name}-{rows}.parquet"
+    if not path.exists():
+        labels, texts = read(find(data, name, "test"))
+        table = pa.table({"gold": labels, "text": texts})
+        with pq.ParquetWriter(path.with_suffix(".partial"), table.schema, use_dictionary=False) as writer:
+            for start in range(0, rows, 10_000):
+                writer.write_table(
+                    table.take([row * 7 % len(table) for row in range(start, min(start + 10_000, rows))])
+                )
+        path.with_suffix(".partial").rename(path)
+    return path
+
+
+def model(data: Path, name: str, system: str) -> Path:
+    """Trained with the default settings."""
+    paths = {split: find(data, name, split) for split in ("train", "val", "test")}
+    return trained(
+        f"{name}-{system}", *FLAGS[system], *(f"--{split}={path}" for split, path in paths.items() if path)
+    )
+
+
+def trained(name: str, *flags: object) -> Path:
+    folder = RUNS / name
+    if not (folder / "time.json").exists():
+        print(f"Training {folder}", file=sys.stderr)
+        start = time.monotonic()
+        run("train", "--model", folder, "--overwrite", *flags)
+        spent = {"seconds": time.monotonic() - start, "cores": usable_cores()}
+        run("export-onnx", "--model", folder)
+        (folder / "time.json").write_text(json.dumps(spent))
+    return folder
+
+
+def run(*arguments: object) -> str:
+    done = subprocess.run([*CNEWSCLS, *map(str, arguments)], capture_output=True, encoding="utf-8")
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def print_table(rows: list[list[str]]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print("| " + " | ".join(row) + " |")
+    print()

@@ -1,0 +1,134 @@
+"""`make bench`: whole processes, Parquet in and out, beside rjieba + fastText and the plain script.
+
+    python jobs/benchmarks/speed.py DATA [--rounds 3] [--plot FILE.png]
+
+Models that are not yet in runs/benchmarks are trained first.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, run, trained
+from peers import fasttext_model
+from timing import OUT, Job, interleave, ours, script
+
+from cnewscls.settings.machine import usable_cores
+from cnewscls.text.pkuseg import archive, source
+
+HERE = Path(__file__).parent
+RATIOS = [
+    ("Articles, cascade", "Articles, rjieba + fastText"),
+    ("Headlines, cascade", "Headlines, rjieba + fastText"),
+    ("Articles, default network", "Articles, plain script"),
+    ("Articles, recipe A's size", "Articles, plain script"),
+    ("Articles, default network", "Articles, bare onnxruntime"),
+    ("Articles, default network", "Articles, default network, one worker"),
+]
+
+
+def recipe_a(data: Path) -> Path:
+    """Only its size matters here, so it is trained on a few rows."""
+    path, rows = RUNS / "few.txt", list(zip(*read(find(data, "cnews", "val")), strict=True))
+    path.write_text("".join(f"{label}\t{text}\n" for label, text in rows[:: len(rows) // 20]), "utf-8")
+    return trained(
+        "recipe-a", "--config", HERE.parent / "recipe-a.toml", "--train", path, "--val", path, "--epochs", 1
+    )
+
+
+def library_model() -> Path:
+    folder = RUNS / "pkuseg"
+    folder.mkdir(exist_ok=True)
+    source.unpack_default(archive.checked_archive(), folder)
+    return folder
+
+
+def rate_jobs(data: Path) -> dict[str, Job]:
+    jobs, cores = {}, usable_cores()
+    for title, name, rows in (("Articles", "cnews", 100_000), ("Headlines", "headlines", 1_000_000)):
+        path = repeated(data, name, rows)
+        jobs[f"{title}, cascade"] = ours(model(data, name, "cascade"), path)
+        jobs[f"{title}, ngram"] = ours(model(data, name, "ngram"), path)
+        jobs[f"{title}, rjieba + fastText"] = script(
+            "fasttext_peer.py", fasttext_model(data, name), path, OUT, cores
+        )
+    network, path = model(data, "cnews", "textrnn-att"), repeated(data, "cnews", 30_000)
+    run("export-onnx", "--model", network, "--precision", "int8")
+    return jobs | {
+        "Articles, default network": ours(network, path),
+        "Articles, bare onnxruntime": script("bare_onnx.py", network, path, cores, times_itself=True),
+        "Articles, default network, one worker": ours(network, path, "--workers", 1),
+        "Articles, default network, int8": ours(network, path, "--precision", "int8"),
+        "Articles, recipe A's size": ours(recipe_a(data), repeated(data, "cnews", 1000)),
+        "Articles, plain script": script(
+            "plain_script.py", library_model(), repeated(data, "cnews", 150), OUT, times_itself=True
+        ),
+        "One row, default network": ours(network, repeated(data, "cnews", 1)),
+        "One row, cascade": ours(model(data, "cnews", "cascade"), repeated(data, "cnews", 1)),
+        "--help": Job(1, [*CNEWSCLS, "--help"]),
+    }
+
+
+def memory_jobs(data: Path) -> dict[str, Job]:
+    sizes = (("cascade", 50_000), ("cascade", 500_000), ("textrnn-att", 5000), ("textrnn-att", 50_000))
+    return {
+        f"Memory, {system}, {rows:,}": ours(model(data, "cnews", system), repeated(data, "cnews", rows))
+        for system, rows in sizes
+    }
+
+
+def plot(jobs: dict[str, Job], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 3.6), layout="constrained")
+    for title, axes in zip(("Articles", "Headlines"), figure.subplots(1, 2), strict=True):
+        for name, job in jobs.items():
+            label = name.removeprefix(f"{title}, ")
+            if label in ("cascade", "ngram", "rjieba + fastText", "default network"):
+                axes.scatter(job.rate, job.accuracy, color="grey" if "fastText" in label else "crimson")
+                axes.annotate(
+                    label, (job.rate, job.accuracy), (0, 7), textcoords="offset points", ha="center"
+                )
+        axes.set(title=title, xlabel="Rows a second", ylabel="Test accuracy, %")
+        axes.margins(0.25)
+        axes.set_xlim(left=min(axes.get_xlim()[0], 0))
+        axes.set_xticks([tick for tick in axes.get_xticks()[:-1] if tick >= 0])
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, default=RUNS / "speed.png")
+    args = parser.parse_args()
+    RUNS.mkdir(parents=True, exist_ok=True)
+    jobs, memory = rate_jobs(args.data), memory_jobs(args.data)
+    interleave({"warm-up": ours(model(args.data, "cnews", "cascade"), repeated(args.data, "cnews", 1000))}, 1)
+    jobs["Articles, recipe A's size"].scored = False
+    print_table(interleave(jobs, args.rounds))
+    print_table(
+        [["Job", "Against", "Ratio"], *([a, b, f"{jobs[a].rate / jobs[b].rate:.2f}"] for a, b in RATIOS)]
+    )
+    timed = {
+        name: jobs[name].stages
+        for name in ("Articles, cascade", "Headlines, cascade", "Articles, default network")
+    }
+    stages = list(timed["Articles, cascade"])
+    micro = (
+        [name, *(f"{1e6 * found.get(stage, 0) / jobs[name].rows:.1f}" for stage in stages)]
+        for name, found in timed.items()
+    )
+    print_table([["Microseconds a row", *stages], *micro])
+    plot(jobs, args.plot)
+    print_table(interleave(memory, 1))
+    OUT.unlink()
+    sys.stdout.flush()
+    subprocess.run([sys.executable, HERE / "segmenter.py", args.data], check=True)
+
+
+if __name__ == "__main__":
+    main()
