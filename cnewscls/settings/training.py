@@ -47,7 +47,9 @@ class TrainSettings(SegmenterOptions):
     min_count: int | None = setting(None, "Know only words seen this often." + BY_DATA, low=1)
     max_chars: int | None = setting(None, "Characters read of a text.  [default: 800; ngram: 10000]", low=1)
     max_tokens: int | None = setting(None, "Words that a network reads of those.  [default: all]", low=1)
-    window: int = setting(64, "Train on random runs of this many words; 0 for whole texts.", low=0)
+    window: int | None = setting(
+        None, "Train on random runs of this many words; 0 for whole texts." + BY_DATA, low=0
+    )
     epochs: int | None = setting(None, "Passes over the training rows." + BY_DATA, low=1)
     patience: int | None = setting(
         None, "Stop after this many epochs with no gain.  [default: half the epochs]", low=1
@@ -64,8 +66,11 @@ class TrainSettings(SegmenterOptions):
         0.25, "Share of max_chars taken from a long text's end.", low=0, high=0.9, flag=False
     )
     word_dropout: float = setting(0.1, "Share of words hidden in training.", low=0, high=0.99, flag=False)
-    distill: float = setting(
-        0.5, "Share of the target taken from the n-gram model.", low=0, high=1, flag=False
+    distill: float | None = setting(
+        None, "The n-gram model's share of the target.", low=0, high=1, flag=False
+    )
+    splice: float | None = setting(
+        None, "The most of a window taken from another row.", low=0, high=1, flag=False
     )
     topic_vectors: bool = setting(True, "Start embeddings from the training text's topics.", flag=False)
     split_unknown: bool = setting(True, "Read an unknown word as its characters.", flag=False)

@@ -11,6 +11,7 @@ from cnewscls.text.ngrams import table_width
 from cnewscls.training.corpus import Corpus
 
 SHORT_TEXT_BYTES = 200  # about 70 characters
+FEW_ROWS = 10_000  # a network learns so few articles by heart
 NETWORK_CHARS, TEXT_CHARS = 800, 10_000
 MAX_TABLE_CELLS = 1 << 25
 
@@ -27,6 +28,9 @@ class Plan:
     max_chars: int
     max_tokens: int
     min_count: int
+    window: int
+    distill: float
+    splice: float
     dropout: float
     learning_rate: float
     batch_size: int
@@ -43,6 +47,7 @@ def reading_limit(settings: TrainSettings) -> int:
 
 def make_plan(settings: TrainSettings, train: Corpus, labels: int) -> Plan:
     short, rows = bool(np.median(train.sizes) < SHORT_TEXT_BYTES), len(train)
+    few_articles = not short and rows < FEW_ROWS
     most_bits = min(20, (MAX_TABLE_CELLS // table_width(labels)).bit_length() - 1)
     epochs = settings.epochs or min(8, max(2, round((540_000 if short else 200_000) / rows)))
     plan = Plan(
@@ -54,6 +59,9 @@ def make_plan(settings: TrainSettings, train: Corpus, labels: int) -> Plan:
         max_chars=NETWORK_CHARS,
         max_tokens=settings.max_chars or NETWORK_CHARS,
         min_count=3 if rows > 1000 else 2,
+        window=128 if few_articles else 64,
+        distill=0.9 if few_articles else 0.5,
+        splice=0.7 if few_articles else 0.0,
         dropout=0.2 if short else 0.0,
         learning_rate=0.002 if settings.init_from else 0.01,
         batch_size=min(256 if short else 64, max(8, 2 ** int(math.log2(max(rows // 64, 1))))),

@@ -122,7 +122,7 @@ class NetworkTraining:
         shape = bundle.Shape(settings.arch, settings.cell, *sizes, len(self.splits.labels))
         torch.manual_seed(settings.seed)
         network = build_network(shape, self.plan.dropout)
-        if settings.cell == "lstm" and settings.window and not self.plan.short:
+        if settings.cell == "lstm" and self.plan.window and not self.plan.short:
             _lengthen_memory(network, settings.hidden_size)
         table = network.encoder.embedding.weight.detach().numpy()
         table *= embeddings.SPREAD
@@ -158,9 +158,10 @@ class NetworkTraining:
             targets=splits.train.targets(splits.labels)[splits.rows],
             labels=len(splits.labels),
             size=self.plan.batch_size,
-            window=settings.window,
+            window=self.plan.window,
             word_dropout=settings.word_dropout,
-            distill=settings.distill,
+            distill=self.plan.distill,
+            splice=self.plan.splice,
             teacher=teach if self.teacher else None,
             seed=settings.seed,
         )

@@ -44,7 +44,7 @@ class Parent:
         for name in FIXED & given.keys():
             if given[name] != theirs.get(name):
                 raise UsageError(
-                    f"--init-from keeps the model's {name}, {theirs.get(name)!r}: it cannot be {given[name]!r}."
+                    f"--init-from keeps the model's {name}, {theirs.get(name)!r}: not {given[name]!r}."
                 )
         return {
             name: theirs[name] for name in (*FIXED, "max_chars", "tail_share", "max_tokens") if name in theirs

@@ -53,7 +53,7 @@ class Stages:
     def fit(self) -> None:
         settings, ngram, temperature = self.settings, None, 1.0
         # A teacher fitted on a few corrections would know less than the network that it is to teach.
-        if settings.has_gate or (settings.distill and not self.parent):
+        if settings.has_gate or (self.plan.distill and not self.parent):
             self.progress("Fitting the n-gram model", None)
             ngram = self._problem().fit(self.splits.rows)
             temperature = fit_temperature(ngram.score(self.splits.val.texts)[0], self._val_targets)
@@ -81,7 +81,7 @@ class Stages:
     def _fit_network(self, ngram: NgramModel | None, temperature: float) -> None:
         from cnewscls.training.network import NetworkTraining  # an n-gram model is spared importing torch
 
-        splits, teacher = self.splits, ngram if self.settings.distill else None
+        splits, teacher = self.splits, ngram if self.plan.distill else None
         job = (self.settings, self.plan, splits, self._class_weights, teacher, temperature, self.parent)
         trained = NetworkTraining(*job, self.progress).run(self.folder)
         self.runner, self.history = trained.runner, trained.history

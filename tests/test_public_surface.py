@@ -1,0 +1,118 @@
+"""What programs may rely on. A name may be added here, and never removed or changed."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import click
+import pytest
+
+import cnewscls
+from cnewscls.cli.main import cli
+from cnewscls.settings.job import JobOptions
+from cnewscls.settings.reading import ReadOptions
+from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
+from cnewscls.settings.training import TrainSettings
+
+FLAGS = {
+    "train": """
+        --model --config --resume --overwrite --segmenter --pkuseg-model --user-dict --train --val --test
+        --arch --cascade --network-share --init-from --vectors --class-weights --clean --no-clean --seed
+        --device --cell --layers --embedding-dim --hidden-size --projection --dropout --vocab-size
+        --min-count --max-chars --max-tokens --window --epochs --patience --batch-size --learning-rate
+        --warmup-steps --clip-norm --format --text-column --label-column --sheet --encoding
+        --encoding-errors --class-list --skip-bad-rows
+    """,
+    "export-onnx": "--model --precision --val",
+    "classify": """
+        input output --model --format --text-column --sheet --encoding --encoding-errors --class-list
+        --device --precision --top-k --min-confidence --probabilities --prefix --workers --overwrite
+        --output-format --keep-columns --spreadsheet-safe --summary --scheduler
+    """,
+    "evaluate": """
+        data --model --json --target-precision --by --against --report --format --text-column --label-column
+        --sheet --encoding --encoding-errors --class-list --skip-bad-rows --device --precision
+    """,
+    "predict": "texts --model --top-k --explain --json --device --precision",
+    "audit": """
+        data out --overwrite --format --text-column --label-column --sheet --encoding --encoding-errors
+        --class-list --skip-bad-rows
+    """,
+    "segment": "input output --encoding --segmenter --pkuseg-model --user-dict --workers --overwrite",
+    "info": "--model --json",
+}
+ARGUMENTS = {
+    "train": "train model config resume overwrite progress options",
+    "export_onnx": "model precision val",
+    "classify": "input output model progress options",
+    "Classifier.load": "dir device precision",
+    "Classifier.predict": "self texts min_confidence",
+    "Classifier.predict_proba": "self texts",
+    "Classifier.label_batch": "self record_batch text_columns top_k min_confidence probabilities prefix",
+}
+KEYS = {
+    TrainSettings: """
+        segmenter pkuseg_model user_dict train val test arch cascade network_share init_from vectors
+        class_weights clean seed device cell layers embedding_dim hidden_size projection dropout vocab_size
+        min_count max_chars max_tokens window epochs patience batch_size learning_rate warmup_steps
+        clip_norm weight_decay tail_share word_dropout distill topic_vectors split_unknown ngram_bits
+        ngram_lead ngram_cost splice
+    """,
+    ReadOptions: "format text_columns label_column sheet encoding encoding_errors class_list skip_bad_rows",
+    RuntimeOptions: "device precision",
+    ColumnOptions: "top_k min_confidence probabilities prefix",
+    JobOptions: "workers overwrite output_format keep_columns spreadsheet_safe summary scheduler",
+}
+
+
+def command_of(name):
+    return cli.get_command(click.Context(cli), name)
+
+
+def test_the_public_names():
+    assert cnewscls.__all__ == [
+        "Classifier",
+        "CnewsclsError",
+        "Prediction",
+        "classify",
+        "export_onnx",
+        "train",
+    ]
+    assert cnewscls.Prediction._fields == ("label", "confidence", "status")
+    assert issubclass(cnewscls.CnewsclsError, Exception)
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_the_arguments(name):
+    function = cnewscls
+    for part in name.split("."):
+        function = getattr(function, part)
+    assert list(inspect.signature(function).parameters) == ARGUMENTS[name].split()
+
+
+@pytest.mark.parametrize("settings", KEYS, ids=lambda settings: settings.__name__)
+def test_the_options_and_toml_keys(settings):
+    assert {field.name for field in dataclasses.fields(settings)} == set(KEYS[settings].split())
+
+
+def test_the_commands_and_their_flags():
+    found = {
+        name: {flag for option in command_of(name).params for flag in (*option.opts, *option.secondary_opts)}
+        for name in cli.list_commands(click.Context(cli))
+    }
+    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_each_help_has_an_example(name):
+    assert f"cnewscls {name}" in command_of(name).help.partition("Example")[2]
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "cnewscls", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"numpy", "pyarrow", "numba", "torch", "onnxruntime", "rich"}
