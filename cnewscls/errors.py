@@ -23,3 +23,8 @@ class ModelError(CnewsclsError):
 
 class DeviceError(CnewsclsError):
     """A device that was asked for and does not work."""
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's message, which may run to a page."""
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -1,11 +1,12 @@
 """The first unit of work: one batch of texts to its prediction columns."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 
 from cnewscls.batch.plan import Plan
@@ -14,6 +15,7 @@ from cnewscls.batch.tally import Tally
 from cnewscls.errors import ModelError
 from cnewscls.inference.columns import prediction_columns
 from cnewscls.inference.scorer import Scorer
+from cnewscls.inference.scores import OK, STATUSES
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
 
 Labelled = tuple[pa.RecordBatch, Tally]
@@ -40,14 +42,13 @@ def _label(scorer: Scorer, options: ColumnOptions, texts: pa.LargeStringArray) -
     predicted = prediction_columns(scores, scorer.labels, options)
     return predicted, Tally(
         rows=len(texts),
-        labels=_counted(predicted.column(options.prefix + "label")),
-        statuses=_counted(predicted.column(options.prefix + "status")),
+        labels=_counted(scorer.labels, scores.best[scores.status == OK]),
+        statuses=_counted(STATUSES, scores.status_at(options.min_confidence)),
         counts=Counter({name: int(count) for name, count in scores.counts.items()}),
         seconds=scores.seconds,
         devices=Counter({scorer.device: len(texts)}),
     )
 
 
-def _counted(column: pa.Array) -> Counter[str]:
-    pairs = column.value_counts().to_pylist()
-    return Counter({pair["values"]: pair["counts"] for pair in pairs if pair["values"] is not None})
+def _counted(names: Sequence[str], picks: np.ndarray) -> Counter[str]:
+    return +Counter(dict(zip(names, np.bincount(picks, minlength=len(names)).tolist(), strict=True)))

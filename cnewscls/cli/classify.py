@@ -1,5 +1,6 @@
 """`cnewscls classify`."""
 
+import atexit
 import gc
 import os
 import sys
@@ -40,6 +41,7 @@ def command(input: str, output: str, model: str, **options: Any) -> None:
 
     gc.freeze()
     gc.enable()
+    atexit.register(gc.freeze)  # and so would the collection at exit
     try:
         with show_progress() as progress:
             summary = classify(input, output, model=model, progress=progress, **options)

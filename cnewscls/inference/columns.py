@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import InputError
-from cnewscls.inference.scores import OK, STATUSES, UNSURE, Scores
+from cnewscls.inference.scores import OK, STATUSES, Scores
 from cnewscls.settings.scoring import ColumnOptions
 from cnewscls.text.jit import kernel
 from cnewscls.text.rows import offsets_of
@@ -28,17 +28,14 @@ def prediction_schema(labels: Sequence[str], options: ColumnOptions) -> pa.Schem
 def prediction_columns(scores: Scores, labels: Sequence[str], options: ColumnOptions) -> pa.RecordBatch:
     scored = scores.status == OK
     valid = None if scored.all() else pa.py_buffer(np.packbits(scored, bitorder="little"))
-    left = np.nan_to_num(scores.probabilities)
-    rows = np.arange(len(left))
+    rows = np.arange(len(scored))
+    ranks = [scores.best]
+    if options.top_k > 1:
+        ranks = list(np.argsort(-scores.probabilities, axis=1, kind="stable").T[: options.top_k])
     arrays = []
-    for rank in range(min(options.top_k, len(labels))):
-        best = left.argmax(axis=1)
-        confidence = left[rows, best]
-        left[rows, best] = -1
-        arrays += [_strings(labels, best, valid), _floats(confidence, valid)]
-        if rank == 0:
-            unsure = scored & (confidence.astype(np.float64) < options.min_confidence)
-            arrays.append(_strings(STATUSES, np.where(unsure, UNSURE, scores.status), None))
+    for picks in ranks:
+        arrays += [_strings(labels, picks, valid), _floats(scores.probabilities[rows, picks], valid)]
+    arrays.insert(2, _strings(STATUSES, scores.status_at(options.min_confidence), None))
     if options.probabilities:
         arrays += [_floats(column, valid) for column in scores.probabilities.T]
     return pa.RecordBatch.from_arrays(arrays, schema=prediction_schema(labels, options))
@@ -69,7 +66,7 @@ def _strings(names: Sequence[str], picks: np.ndarray, valid: pa.Buffer | None) -
 
 @kernel
 def _gather(names: np.ndarray, bounds: np.ndarray, picks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    data = np.empty((bounds[picks + 1] - bounds[picks]).sum(), np.uint8)
+    data = np.empty(sum(bounds[picks + 1] - bounds[picks]), np.uint8)
     offsets = np.zeros(len(picks) + 1, np.int32)
     size = 0
     for row, pick in enumerate(picks):

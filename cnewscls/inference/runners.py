@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from cnewscls.errors import DeviceError
+from cnewscls.errors import DeviceError, first_line
 from cnewscls.inference.batching import by_length
 from cnewscls.text.rows import Ids, offsets_of
 
 logger = logging.getLogger(__name__)
 
-CPU_WORDS, CPU_ROWS = 8192, 64
+CPU_WORDS, CPU_ROWS = 8192, 128
 CUDA_WORDS, CUDA_ROWS = 1 << 19, 8192
 RUNS_IN_FLIGHT = 2  # one computes while the other's arrays are copied in or out
 _OUT_OF_MEMORY = ("failed to allocate", "out of memory", "alloc_failed", "allocation_failed")
@@ -82,7 +82,7 @@ class CudaRunner:
                 return self.session.run(None, arrays)[0]
             except Exception as error:  # onnxruntime's errors share no base class
                 if rows == 1 or not any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
-                    raise DeviceError(f"{self.device} failed: {str(error).splitlines()[0]}") from error
+                    raise DeviceError(f"{self.device} failed: {first_line(error)}") from error
             self.max_words = min(self.max_words, words // 2)
             logger.warning(
                 "%s is out of memory; going on with %d words a batch.", self.device, self.max_words

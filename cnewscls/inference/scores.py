@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +24,14 @@ class Scores:
     status: np.ndarray  # uint8: OK, EMPTY or ERROR
     counts: Counter[str]
     seconds: Counter[str]
+
+    @cached_property
+    def best(self) -> np.ndarray:
+        return self.probabilities.argmax(axis=1)
+
+    def status_at(self, min_confidence: float) -> np.ndarray:
+        confidence = self.probabilities[np.arange(len(self.best)), self.best].astype(np.float64)
+        return np.where(confidence < min_confidence, UNSURE, self.status)
 
 
 def rates(counts: Mapping[str, int]) -> dict[str, float]:

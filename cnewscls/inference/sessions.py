@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from cnewscls.errors import DeviceError, UsageError
+from cnewscls.errors import DeviceError, first_line
 from cnewscls.inference import cuda
 from cnewscls.inference.runners import CpuRunner, CudaRunner, Runner
 
@@ -19,11 +19,7 @@ RECURRENT_NODES = ("LSTM", "GRU", "RNN")
 
 def open_graph(graph: Path | bytes, device: str, precision: str, longest: int) -> Runner:
     """`longest` is the most ids that a row can have."""
-    if precision == "int8" and device.startswith("cuda"):
-        raise UsageError(
-            "int8 runs on a CPU only: CUDA has no quantised LSTM. Use --precision fp16 or --device cpu."
-        )
-    if device != "cpu" and precision != "int8":
+    if device != "cpu" and (precision, device) != ("int8", "auto"):
         try:
             return _open_on_cuda(graph, int(device.partition(":")[2] or 0), longest)
         except DeviceError as error:
@@ -72,8 +68,6 @@ def _open_on_cuda(graph: Path | bytes, index: int, longest: int) -> Runner:
     except DeviceError:
         raise
     except Exception as error:  # onnxruntime's errors share no base class
-        raise DeviceError(
-            f"onnxruntime failed on {driver.cards[index]}: {str(error).splitlines()[0]}"
-        ) from error
+        raise DeviceError(f"onnxruntime failed on {driver.cards[index]}: {first_line(error)}") from error
     logger.info("Device: %s (%s).", runner.device, driver.cards[index])
     return runner

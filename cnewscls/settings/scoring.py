@@ -22,6 +22,10 @@ class RuntimeOptions(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_device(self.device)
+        if self.precision == "int8" and self.device.startswith("cuda"):
+            raise UsageError(
+                "int8 runs on a CPU only: CUDA has no quantised LSTM. Use fp16, or --device cpu."
+            )
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,8 @@ def _fold(
     max_chars: int,
 ) -> tuple[np.ndarray, ...]:
     """A marked row's bytes are in `stripped`, the others' in `data`."""
-    out = np.empty(np.minimum(ends - starts, 4 * max_chars).sum(), np.uint8)
+    # The built-in sum, here and in all that `classify` runs: loading a kernel with numpy's imports SciPy.
+    out = np.empty(sum(np.minimum(ends - starts, 4 * max_chars)), np.uint8)
     offsets = np.zeros(len(starts) + 1, np.int64)
     cut = np.zeros(len(starts), np.bool_)
     for row in range(len(starts)):

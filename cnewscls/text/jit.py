@@ -10,6 +10,8 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from cnewscls.settings.machine import cache_folder
@@ -19,12 +21,32 @@ _config: Any = numba.config  # its settings are made at run time
 _intrinsic: Callable[..., Any] = intrinsic  # callers do not pass the typing context
 
 
+class _QuickCache(FunctionCache):
+    """Loads a kernel with numba's runtime alone. Importing its compiler would double a small job's time."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        return super().load_overload(sig, _RuntimeOnly(target_context))
+
+
+class _RuntimeOnly:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def refresh(self) -> None:
+        rtsys.initialize(self._context)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that Python or another kernel calls."""
     theirs = _config.CACHE_DIR
     _config.CACHE_DIR = _cache_for(Path(inspect.getfile(function)).parent)
     try:
-        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+        compiled: Any = numba.njit(function, nogil=True, cache=True, error_model="numpy")
+        compiled._cache = _QuickCache(function)
+        return compiled
     finally:
         _config.CACHE_DIR = theirs
 

@@ -48,7 +48,7 @@ def excerpts(
 
 @kernel
 def pad(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    matrix = np.zeros((len(starts), lengths.max()), values.dtype)
+    matrix = np.zeros((len(starts), max(lengths)), values.dtype)
     for row in range(len(starts)):
         for step in range(lengths[row]):
             matrix[row, step] = values[starts[row] + step]
@@ -59,7 +59,7 @@ def pad(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarr
 def _excerpts(
     data: np.ndarray, offsets: np.ndarray, rows: np.ndarray, head: int, tail: int
 ) -> tuple[np.ndarray, ...]:
-    out = np.empty(np.minimum(offsets[rows + 1] - offsets[rows], 4 * (head + tail) + 1).sum(), np.uint8)
+    out = np.empty(sum(np.minimum(offsets[rows + 1] - offsets[rows], 4 * (head + tail) + 1)), np.uint8)
     bounds = np.zeros(len(rows) + 1, np.int64)
     cut = np.zeros(len(rows), np.bool_)
     size = 0

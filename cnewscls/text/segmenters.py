@@ -71,7 +71,7 @@ def _split(data: np.ndarray, offsets: np.ndarray, characters: bool) -> tuple[np.
 
 @kernel
 def _join(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-    out = np.empty((ends - starts).sum() + len(starts), np.uint8)
+    out = np.empty(sum(ends - starts) + len(starts), np.uint8)
     offsets = np.zeros(len(rows), np.int64)
     size = 0
     for row in range(len(rows) - 1):

@@ -108,7 +108,7 @@ def _encode(
     max_tokens: int,
     split_unknown: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
-    values = np.empty((ends - starts).sum(), np.int32)
+    values = np.empty(sum(ends - starts), np.int32)
     offsets = np.zeros(len(rows), np.int64)
     cut = np.zeros(len(rows) - 1, np.bool_)
     size = read = unknown = 0

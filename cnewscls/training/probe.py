@@ -3,7 +3,7 @@
 import torch
 
 from cnewscls.bundle import Shape
-from cnewscls.errors import DeviceError
+from cnewscls.errors import DeviceError, first_line
 from cnewscls.inference.cuda import CUDA_12_REMEDY
 from cnewscls.networks.checkpoint import build_network
 
@@ -34,4 +34,4 @@ def take_step(device: str) -> None:
         loss.backward()
         loss.item()  # waits for the card, whose errors come late
     except (RuntimeError, AssertionError) as error:
-        raise DeviceError(f"torch failed: {str(error).splitlines()[0]}") from error
+        raise DeviceError(f"torch failed: {first_line(error)}") from error

@@ -167,6 +167,15 @@ def test_stdin_goes_to_stdout_with_the_report_on_stderr(run_cli, tiny_model, sam
 def test_a_local_job_imports_nothing_slow(tmp_path, tiny_cascade, small):
     script = "import sys, cnewscls; cnewscls.classify(*sys.argv[1:3], model=sys.argv[3]); print(*sys.modules)"
     command = [sys.executable, "-c", script, small, tmp_path / "out.parquet", tiny_cascade]
+    cnewscls.classify(small, tmp_path / "first.parquet", model=tiny_cascade)  # compiles the kernels
     modules = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "onnxruntime" in modules
-    assert not modules & {"torch", "sklearn", "pandas", "dask", "distributed"}
+    assert not modules & {
+        "torch",
+        "sklearn",
+        "pandas",
+        "dask",
+        "distributed",
+        "scipy.linalg",
+        "pyarrow.compute",
+    }

@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+import cnewscls
 from cnewscls.errors import DeviceError, UsageError
 from cnewscls.inference import cuda, sessions
 from cnewscls.inference.probe import smallest_network
@@ -80,7 +81,7 @@ def test_auto_falls_back_and_says_why(old_driver, caplog):
 
 def test_int8_is_refused_on_cuda_and_auto_takes_the_cpu_for_it(caplog):
     with pytest.raises(UsageError, match="int8 runs on a CPU only"):
-        sessions.open_graph(smallest_network(), "cuda:0", "int8", 8)
+        cnewscls.Classifier.load("model", "cuda:0", "int8")
     with caplog.at_level(logging.INFO, "cnewscls"):
         assert sessions.open_graph(smallest_network(), "auto", "int8", 8).device == "cpu"
     assert "int8 has no CUDA kernel" in caplog.text
