@@ -1,0 +1,39 @@
+"""Model folders as releases stored them. Never regenerate an archive: add the next format's beside it.
+
+Each holds tiny models trained on the project's sample, an interrupted training, and expected.json.
+The cascade's pkuseg tables come from a made-up model with random weights.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import cnewscls
+from cnewscls import bundle
+
+
+@pytest.fixture(params=range(1, bundle.FORMAT + 1), ids="format-{}".format)
+def expected(request, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_bytes())
+
+
+@pytest.mark.parametrize("model", ["cascade", "textrnn", "textrcnn"])
+@pytest.mark.parametrize("export_again", [False, True], ids=["as stored", "from its checkpoint"])
+def test_a_stored_model_gives_its_answers(expected, model, export_again):
+    if export_again:
+        cnewscls.export_onnx(model)
+    found = cnewscls.Classifier.load(model, "cpu").predict(expected["texts"])
+    labels, confidences = zip(*expected["answers"][model], strict=True)
+    assert tuple(prediction.label for prediction in found) == labels
+    assert [prediction.confidence for prediction in found] == pytest.approx(confidences, abs=1e-4)
+
+
+def test_training_goes_on_from_a_stored_model_and_from_a_stored_interruption(expected):
+    assert cnewscls.train("train.txt", model="new", init_from="cascade", epochs=1)["validation"]["accuracy"] > 0.5
+    assert cnewscls.train(model="interrupted", resume=True)["validation"]["accuracy"] > 0.5
+    assert "Resuming after step" in Path("interrupted/training/train.log").read_text("utf-8")
