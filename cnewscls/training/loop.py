@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 60
 STEPS_BETWEEN_REPORTS = 20
+ROWS_FOR_ACCURACY = 1000  # on fewer validation rows, accuracy ranks epochs by luck, so the loss does
 
 
 @dataclass
@@ -39,10 +40,6 @@ class State:
     loss_sum: Any = 0.0  # over this epoch's steps so far
     history: list[dict[str, float]] = field(default_factory=list)
     best: dict[str, torch.Tensor] = field(default_factory=dict)
-
-    @property
-    def best_epoch(self) -> int:
-        return int(max(self.history, key=lambda row: (row["val_accuracy"], -row["val_loss"]))["epoch"])
 
 
 @dataclass(frozen=True)
@@ -63,17 +60,22 @@ class Loop:
             str(self.folder / bundle.TRAINING / "tensorboard"), purge_step=state.step + 1
         ) as board:
             while len(state.history) < self.plan.epochs:
-                if state.history and len(state.history) - state.best_epoch >= self.plan.patience:
+                if state.history and len(state.history) - self._best_epoch(state) >= self.plan.patience:
                     logger.info("Stopping early: %d epochs brought no gain.", self.plan.patience)
                     break
                 started = time.monotonic()
                 self._train_epoch(state, board)
                 self._validate(state, board, time.monotonic() - started)
                 self._save(state)
-        logger.info("Keeping epoch %d.", state.best_epoch)
+        logger.info("Keeping epoch %d.", self._best_epoch(state))
         self.network.load_state_dict(state.best)
         self.network.eval()
         return state.history
+
+    def _best_epoch(self, state: State) -> int:
+        by_accuracy = len(self.val_targets) >= ROWS_FOR_ACCURACY
+        best = max(state.history, key=lambda row: (by_accuracy * row["val_accuracy"], -row["val_loss"]))
+        return int(best["epoch"])
 
     def _train_epoch(self, state: State, board: SummaryWriter) -> None:
         epoch, saved = len(state.history), time.monotonic()
@@ -113,7 +115,7 @@ class Loop:
         )
         state.history.append({"epoch": epoch} | figures)
         state.loss_sum = 0.0
-        if state.best_epoch == epoch:
+        if self._best_epoch(state) == epoch:
             state.best = copy.deepcopy(self.network.state_dict())
 
     def _save(self, state: State) -> None:

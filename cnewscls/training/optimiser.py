@@ -29,7 +29,8 @@ class Optimiser:
             torch.optim.AdamW(self.dense, weight_decay=settings.weight_decay, fused=True),
         )
         self.half = half_precision(self.table.device)
-        self.scaler = torch.amp.GradScaler(self.table.device.type, enabled=self.half == torch.float16)
+        # With bf16 too: autocast may run cuDNN's recurrent kernel in fp16 whatever it is asked for.
+        self.scaler = torch.amp.GradScaler(self.table.device.type, enabled=self.half is not None)
 
     def rate(self, step: int) -> float:
         share = (
@@ -63,7 +64,7 @@ class Optimiser:
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         for adam, state in zip(self.adams, states, strict=False):
             adam.load_state_dict(state)
-        if states[-1]:  # empty if the run began without fp16
+        if states[-1]:  # empty if the run began on a CPU
             self.scaler.load_state_dict(states[-1])
 
     def _clip(self) -> None:

@@ -159,9 +159,10 @@ def test_the_data_check_counts_duplicates_conflicts_and_overlap(sample_rows, tra
 def test_training_stops_early_and_keeps_the_best_epoch(sample_rows, train_tiny, tmp_path):
     shifted = [(sample_rows[row - 1][0], text) for row, (_, text) in enumerate(sample_rows)]
     metrics = train_tiny(tmp_path / "model", val=write(tmp_path / "val.txt", shifted), epochs=30, patience=2)
-    accuracies = [row["val_accuracy"] for row in bundle.read_manifest(tmp_path / "model").history]
-    assert len(accuracies) < 30
-    assert metrics["validation"]["accuracy"] == pytest.approx(max(accuracies))
+    history = bundle.read_manifest(tmp_path / "model").history
+    best = min(history, key=lambda row: row["val_loss"])
+    assert len(history) == best["epoch"] + 2 < 30
+    assert metrics["validation"]["accuracy"] == pytest.approx(best["val_accuracy"])
 
 
 @pytest.mark.parametrize("arch", ["ngram", "textrcnn"])
