@@ -112,6 +112,12 @@ def network_graph(precision: str) -> str:
     return f"{SERVING}/network.{precision}.onnx"
 
 
+def pinned(folder: str | os.PathLike[str]) -> str:
+    """A link may be switched to a new model at any time, so a reader stays with the one that it found."""
+    real = os.path.realpath(folder)
+    return os.fspath(folder) if real == os.path.abspath(folder) else real
+
+
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     path = Path(folder, MANIFEST)
     if not path.is_file():

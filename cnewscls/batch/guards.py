@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,12 +11,10 @@ import xxhash
 
 from cnewscls.batch.mirror import real_path
 from cnewscls.errors import OutputError, UsageError
-from cnewscls.formats.atomic import writing
+from cnewscls.formats.atomic import NAME_KEPT, TEMPORARY, writing
 from cnewscls.formats.location import STREAM, is_remote, resolve
 
 SAMPLES, SAMPLE_BYTES = 8, 16 << 10
-# How `replacing` names a file that is not yet whole, after the start of its final name.
-TEMPORARY, NAME_KEPT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp"), 50
 
 
 def is_stream(path: str) -> bool:

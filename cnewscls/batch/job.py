@@ -19,7 +19,7 @@ from cnewscls.batch.plan import Plan
 from cnewscls.batch.receipts import SUCCESS
 from cnewscls.batch.summary import summarise, write_summary
 from cnewscls.batch.tally import Tally
-from cnewscls.bundle import read_manifest, serving_hashes
+from cnewscls.bundle import pinned, read_manifest, serving_hashes
 from cnewscls.errors import InputError, UsageError
 from cnewscls.formats.location import exists, is_many, is_remote, join
 from cnewscls.formats.writer import output_format
@@ -53,7 +53,7 @@ def classify(
     runtime, many = RuntimeOptions.pick(options), is_many(input)
     job = _checked(input, output, many, JobOptions.pick(options))
 
-    folder = _pinned(os.fspath(model or default_model()))
+    folder = pinned(model or default_model())
     manifest = read_manifest(folder)
     serving_hashes(folder, manifest, runtime.precision)  # refuses a model that is not exported
     model_hash = manifest.model_hash(runtime.precision)
@@ -118,12 +118,6 @@ def _checked(input: str, output: str, many: bool, job: JobOptions) -> JobOptions
     if output.endswith(("/", os.sep)) or (exists(output) and is_many(output)):
         raise UsageError(f"{output} is a folder, and one file needs a file to write to, such as out.parquet.")
     return dataclasses.replace(job, output_format=output_format(output, job.output_format))
-
-
-def _pinned(model: str) -> str:
-    """A link may be switched to a new model while the job runs; the job stays with the one it found."""
-    real = os.path.realpath(model)
-    return model if real == os.path.abspath(model) else real
 
 
 def _on_cluster(folder: str, runtime: RuntimeOptions, plan: Plan) -> AbstractContextManager[Crew]:

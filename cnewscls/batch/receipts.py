@@ -12,7 +12,6 @@ from collections import defaultdict
 
 import pyarrow.fs
 
-from cnewscls.batch.guards import TEMPORARY
 from cnewscls.batch.plan import digest
 from cnewscls.formats.location import resolve
 

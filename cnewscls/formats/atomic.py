@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import secrets
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ from typing import BinaryIO
 
 from cnewscls.errors import OutputError
 from cnewscls.formats.location import STREAM, exists, is_many, is_remote, resolve
+
+NAME_KEPT = 50  # characters of the final name, which fit the 255 bytes that a name may have
+TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 
 
 @contextmanager
@@ -44,7 +48,7 @@ def writing(path: str) -> Iterator[None]:
 
 
 def _temporary(name: str) -> str:
-    return f".{name[:50]}.{secrets.token_hex(4)}.tmp"  # 50 characters fit the 255 bytes that a name may have
+    return f".{name[:NAME_KEPT]}.{secrets.token_hex(4)}.tmp"
 
 
 @contextmanager

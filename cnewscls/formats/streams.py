@@ -116,7 +116,12 @@ class _Rejoined(io.RawIOBase):
         return True
 
     def read(self, size: int = -1) -> bytes:
-        data, self._first = self._first[:size], self._first[size:]
-        data += self._file.read(size - len(data))
+        parts, self._first = [self._first[:size]], self._first[size:]
+        left = size - len(parts[0])
+        # One system call a turn: `read` would hold back a signal that came between two of its own.
+        while left and (part := self._file.read1(left)):
+            parts.append(part)
+            left -= len(part)
+        data = b"".join(parts)
         self.position += len(data)
         return data

@@ -47,11 +47,10 @@ class Scorer:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], runtime: RuntimeOptions) -> Self:
-        # Resolved once: a link that is switched to a new model meanwhile must not mix two models' files.
-        real = Path(os.path.realpath(folder))
-        manifest = bundle.read_manifest(real if real.is_dir() and Path(folder).is_symlink() else folder)
-        bundle.verify(real, bundle.serving_hashes(folder, manifest, runtime.precision))
-        return cls(real, manifest, _open_runner(real, manifest, runtime), runtime.precision)
+        folder = Path(bundle.pinned(folder))
+        manifest = bundle.read_manifest(folder)
+        bundle.verify(folder, bundle.serving_hashes(folder, manifest, runtime.precision))
+        return cls(folder, manifest, _open_runner(folder, manifest, runtime), runtime.precision)
 
     def score(self, texts: pa.LargeStringArray) -> Scores:
         seconds: Counter[str] = Counter()

@@ -71,7 +71,9 @@ class Workspace:
         if resume and self.interrupted:
             before = json.loads(self._run.read_bytes())
             changed = [
-                name for name, value in run["settings"].items() if before["settings"].get(name, value) != value
+                name
+                for name, value in run["settings"].items()
+                if before["settings"].get(name, value) != value
             ]
             if changed := sorted(set(changed) - FREE_TO_CHANGE) + ["the data"] * (before["data"] != data):
                 raise ModelError(

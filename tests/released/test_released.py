@@ -34,6 +34,9 @@ def test_a_stored_model_gives_its_answers(expected, model, export_again):
 
 
 def test_training_goes_on_from_a_stored_model_and_from_a_stored_interruption(expected):
-    assert cnewscls.train("train.txt", model="new", init_from="cascade", epochs=1)["validation"]["accuracy"] > 0.5
+    assert (
+        cnewscls.train("train.txt", model="new", init_from="cascade", epochs=1)["validation"]["accuracy"]
+        > 0.5
+    )
     assert cnewscls.train(model="interrupted", resume=True)["validation"]["accuracy"] > 0.5
     assert "Resuming after step" in Path("interrupted/training/train.log").read_text("utf-8")
