@@ -13,6 +13,7 @@ from collections import defaultdict
 import pyarrow.fs
 
 from cnewscls.batch.plan import digest
+from cnewscls.formats.atomic import TEMPORARY
 from cnewscls.formats.location import resolve
 
 RECEIPTS, JOB, SUCCESS = "_receipts", "_job", "_SUCCESS"
