@@ -58,7 +58,7 @@ def _export(folder: Path, precision: str, val: str | os.PathLike[str] | None) ->
     manifest = bundle.read_manifest(folder)
     paths, differences, report = [], [], {}
     if manifest.ngram and precision == "fp32":
-        paths.append(folder / bundle.NGRAM_GRAPH)
+        paths += [folder / bundle.NGRAM_TABLE, folder / bundle.NGRAM_GRAPH]
         table = load_ngram(folder, manifest.ngram)
         with _on_trial(paths[-1], ngram_graph(table)) as trial:
             differences.append(parity.check_ngram(trial, table))
