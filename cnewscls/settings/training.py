@@ -38,7 +38,9 @@ class TrainSettings(SegmenterOptions):
     cell: str = setting("lstm", "The recurrent cell.", choices=("lstm", "gru", "rnn"))
     layers: int = setting(1, "Recurrent layers.", low=1)
     embedding_dim: int | None = setting(None, "Embedding size.  [default: 64, or that of --vectors]", low=1)
-    hidden_size: int = setting(64, "State size of each direction.", low=1)
+    hidden_size: int | None = setting(
+        None, "State size of each direction.  [default: 64; 32 in a cascade]", low=1
+    )
     projection: int = setting(0, "TextRCNN: project to this size, with tanh; 0 for ReLU alone.", low=0)
     dropout: float | None = setting(
         None, "On embeddings, between layers and after pooling." + BY_DATA, low=0, high=0.99

@@ -25,6 +25,7 @@ class Plan:
     ngram_lead: int
     ngram_cost: float
     network_share: float
+    hidden_size: int
     max_chars: int
     max_tokens: int
     min_count: int
@@ -48,14 +49,17 @@ def reading_limit(settings: TrainSettings) -> int:
 def make_plan(settings: TrainSettings, train: Corpus, labels: int) -> Plan:
     short, rows = bool(np.median(train.sizes) < SHORT_TEXT_BYTES), len(train)
     few_articles = not short and rows < FEW_ROWS
-    most_bits = min(20, (MAX_TABLE_CELLS // table_width(labels)).bit_length() - 1)
+    # Articles score as well from a table that fits the processor's cache, which matters where it is served.
+    bits = 18 if settings.has_gate and not short else 20
+    most_bits = min(bits, (MAX_TABLE_CELLS // table_width(labels)).bit_length() - 1)
     epochs = settings.epochs or min(8, max(2, round((540_000 if short else 200_000) / rows)))
     plan = Plan(
         short=short,
         ngram_bits=min(most_bits, max(12, int(train.sizes.sum()).bit_length())),
         ngram_lead=4 if short else 32,
         ngram_cost=0.7 if short else 3.0,
-        network_share=0.1 if short else 0.03,
+        network_share=0.1 if short else 0.02,
+        hidden_size=32 if settings.cascade else 64,
         max_chars=NETWORK_CHARS,
         max_tokens=settings.max_chars or NETWORK_CHARS,
         min_count=3 if rows > 1000 else 2,

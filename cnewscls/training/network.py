@@ -118,12 +118,12 @@ class NetworkTraining:
             raise UsageError(
                 f"{settings.vectors} has {given[1].shape[1]} numbers a word, but --embedding-dim is {size}."
             )
-        sizes = (settings.layers, size, settings.hidden_size, settings.projection, len(vocabulary))
+        sizes = (settings.layers, size, self.plan.hidden_size, settings.projection, len(vocabulary))
         shape = bundle.Shape(settings.arch, settings.cell, *sizes, len(self.splits.labels))
         torch.manual_seed(settings.seed)
         network = build_network(shape, self.plan.dropout)
         if settings.cell == "lstm" and self.plan.window and not self.plan.short:
-            _lengthen_memory(network, settings.hidden_size)
+            _lengthen_memory(network, self.plan.hidden_size)
         table = network.encoder.embedding.weight.detach().numpy()
         table *= embeddings.SPREAD
         if self.parent:

@@ -138,7 +138,7 @@ def _finish(
     folder = stages.folder
     settings = dataclasses.asdict(stages.settings)
     if stages.network:
-        settings["embedding_dim"] = stages.network.shape.embedding_dim
+        settings |= {name: getattr(stages.network.shape, name) for name in ("embedding_dim", "hidden_size")}
     manifest = dataclasses.replace(
         manifest,
         files=bundle.hash_files(folder, (folder / bundle.SERVING).rglob("*")),

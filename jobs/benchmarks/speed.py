@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, run, trained
+from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, trained
 from peers import fasttext_model
 from timing import OUT, Job, interleave, ours, script
 
@@ -53,13 +53,11 @@ def rate_jobs(data: Path) -> dict[str, Job]:
         jobs[f"{title}, rjieba + fastText"] = script(
             "fasttext_peer.py", fasttext_model(data, name), path, OUT, cores
         )
-    network, path = model(data, "cnews", "textrnn-att"), repeated(data, "cnews", 30_000)
-    run("export-onnx", "--model", network, "--precision", "int8")
+    network, path = model(data, "cnews", "textrnn-att"), repeated(data, "cnews", 20_000)
     return jobs | {
         "Articles, default network": ours(network, path),
         "Articles, bare onnxruntime": script("bare_onnx.py", network, path, cores, times_itself=True),
         "Articles, default network, one worker": ours(network, path, "--workers", 1),
-        "Articles, default network, int8": ours(network, path, "--precision", "int8"),
         "Articles, recipe A's size": ours(recipe_a(data), repeated(data, "cnews", 1000)),
         "Articles, plain script": script(
             "plain_script.py", library_model(), repeated(data, "cnews", 150), OUT, times_itself=True
@@ -71,7 +69,7 @@ def rate_jobs(data: Path) -> dict[str, Job]:
 
 
 def memory_jobs(data: Path) -> dict[str, Job]:
-    sizes = (("cascade", 50_000), ("cascade", 500_000), ("textrnn-att", 5000), ("textrnn-att", 50_000))
+    sizes = (("cascade", 50_000), ("cascade", 500_000), ("textrnn-att", 2000))
     return {
         f"Memory, {system}, {rows:,}": ours(model(data, "cnews", system), repeated(data, "cnews", rows))
         for system, rows in sizes
