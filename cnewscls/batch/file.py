@@ -15,7 +15,6 @@ from cnewscls.batch.plan import Plan, digest
 from cnewscls.batch.tally import Tally
 from cnewscls.errors import InputError, OutputError
 from cnewscls.formats.atomic import replacing
-from cnewscls.formats.columns import join_text
 from cnewscls.formats.location import exists, is_remote
 from cnewscls.formats.source import Source
 from cnewscls.inference.columns import extend_schema, prediction_schema
@@ -84,7 +83,7 @@ def _read(source: Source, kept: list[int], tally: Tally) -> Iterator[Rows]:
     start = time.perf_counter()
     for batch in source.batches():
         if len(batch):
-            rows = batch.select(kept), join_text(batch, source.text_columns)
+            rows = batch.select(kept), source.texts(batch)
             tally.rows += len(batch)
             tally.spend("read", start)
             yield rows

@@ -12,7 +12,6 @@ from cnewscls.batch.ordered import ordered_map, read_ahead
 from cnewscls.batch.pool import Pool
 from cnewscls.errors import UsageError
 from cnewscls.formats.atomic import replacing, writing
-from cnewscls.formats.columns import join_text
 from cnewscls.formats.reader import open_input
 from cnewscls.formats.suffixes import named_compression
 from cnewscls.settings.job import RunOptions
@@ -43,7 +42,7 @@ def segment(
         sink = stack.enter_context(replacing(output, overwrite=run.overwrite))
         cut = partial(_lines, create_segmenter(segmenting))
         pool = stack.enter_context(Pool.of_threads(run.workers or usable_cores()))
-        batches = ((len(batch), join_text(batch, source.text_columns)) for batch in source.batches())
+        batches = ((len(batch), source.texts(batch)) for batch in source.batches())
         if not is_stream(input):
             batches = stack.enter_context(closing(read_ahead(batches)))
         meter = Meter(progress)
