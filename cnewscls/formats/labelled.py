@@ -26,11 +26,14 @@ _VISIBLE = r"[^\s\p{Z}\p{Cc}\x{FEFF}]"
 
 
 class LabelledSource:
-    """Batches of `text`, `label`, `row` and `keep:<name>`. `blank` and `bad` are complete after the last."""
+    """Batches of `text`, `label`, `row`, `keep:<name>` and, from `many` files, `file`.
 
-    def __init__(self, sources: Iterator[Source], keep: Sequence[str]) -> None:
+    `blank` and `bad` are complete after the last.
+    """
+
+    def __init__(self, sources: Iterator[Source], keep: Sequence[str], many: bool) -> None:
         first = next(sources)
-        self._sources, self._keep = chain([first], sources), keep
+        self._sources, self._keep, self._many = chain([first], sources), keep, many
         self.text_columns = first.text_columns if first.has_header else ()
         self.bad = first.request.bad
         self.blank = 0
@@ -48,6 +51,8 @@ class LabelledSource:
                 columns |= {
                     key: join_text(part.batch, [name]).cast(pa.string()) for key, name in kept.items()
                 }
+                if self._many:
+                    columns["file"] = _files(source, part)
                 batch = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
                 if usable.any():
                     yield batch if usable.all() else batch.filter(from_numpy(usable))
@@ -69,7 +74,7 @@ def read_labelled(
     """A file, a folder or glob of labelled files, or one folder a class."""
     with ExitStack() as stack:
         request = Request(options, labels, trained_columns, needs_labels=True)
-        yield LabelledSource(_sources(path, request, stack), keep)
+        yield LabelledSource(_sources(path, request, stack), keep, is_many(path))
 
 
 def _sources(path: str, request: Request, stack: ExitStack) -> Iterator[Source]:
@@ -86,6 +91,12 @@ def _sources(path: str, request: Request, stack: ExitStack) -> Iterator[Source]:
     for one in paths:
         yield open_source(one, request, stack)
         stack.close()
+
+
+def _files(source: Source, part: Part) -> pa.StringArray:
+    if source.unit == "file":
+        return from_strings([join(source.name, name) for name in part.batch["file"].to_pylist()])
+    return from_strings([source.name] * len(part.batch))
 
 
 def _column(source: Source, name: str, flag: str) -> str:

@@ -43,11 +43,13 @@ def audit(
         progress(f"Scoring {len(rows):,} rows out of fold", None)
         suggested, scores = _judge(data, rows)
         order = np.argsort(-scores, kind="stable")
-        with open_writer(sink, out, SCHEMA, format=format, spreadsheet_safe=True) as writer:
+        files = ["file"] if "file" in rows.schema.names else []
+        schema = pa.schema([*map(rows.schema.field, files), *SCHEMA])
+        with open_writer(sink, out, schema, format=format, spreadsheet_safe=True) as writer:
             for part in np.split(order, range(ROWS_A_WRITE, len(order), ROWS_A_WRITE)):
                 taken, score = rows.take(part), pa.array(scores[part].round(4), from_pandas=True)
                 columns = [taken["row"], taken["label"], suggested[part], score, taken["text"]]
-                writer.write(pa.record_batch(columns, schema=SCHEMA))
+                writer.write(pa.record_batch([*taken.select(files).columns, *columns], schema=schema))
     doubted = np.count_nonzero(scores > 0)
     logger.info(
         f"Another label fits better for {doubted:,} of {len(rows):,} rows. They come first in %s.", out

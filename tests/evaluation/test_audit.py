@@ -42,6 +42,20 @@ def test_a_row_with_nothing_to_score_comes_last(invoke, tmp_path, sample_rows):
     assert found[-1] == {"row": 1, "label": "体育", "suggested_label": None, "score": None, "text": "<p></p>"}
 
 
+@pytest.mark.parametrize("a_file_a_row", [True, False])
+def test_rows_of_a_folder_name_their_files(invoke, tmp_path, sample_rows, a_file_a_row):
+    homes = {}
+    for place, (label, text) in enumerate(sample_rows):
+        path = tmp_path / "data" / (f"{label}/{place}.txt" if a_file_a_row else f"{place % 3}.txt")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text if a_file_a_row else f"{label}\t{text}\n")
+        homes[text] = str(path)
+    result = invoke("audit", tmp_path / "data", tmp_path / "out.parquet")
+    assert result.exit_code == 0, result.stderr
+    assert {row["text"]: row["file"] for row in pq.read_table(tmp_path / "out.parquet").to_pylist()} == homes
+
+
 @pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.tsv", "\t"), ("-", "\t")])
 def test_a_formula_stays_text_and_a_negative_score_a_number(
     invoke, write_csv, sample_rows, tmp_path, monkeypatch, name, delimiter
