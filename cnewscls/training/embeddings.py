@@ -1,15 +1,17 @@
 """Where a new network's embeddings start."""
 
-import io
 import logging
+from contextlib import ExitStack
 
 import numpy as np
-import pyarrow as pa
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.utils.extmath import randomized_svd
 
 from cnewscls.errors import InputError
+from cnewscls.formats.decoding import Text, detect_encoding
+from cnewscls.formats.streams import Stream
+from cnewscls.settings.reading import ReadOptions
 from cnewscls.text.ngrams import NgramModel, term_weights
 from cnewscls.text.rows import Ids
 from cnewscls.text.vocabulary import UNKNOWN, Vocabulary
@@ -49,9 +51,11 @@ def read_vectors(path: str, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndar
     ids = {word: place for place, word in enumerate(vocabulary.words) if place > UNKNOWN}
     found: dict[int, np.ndarray] = {}
     size = 0
-    # Published files hold a few words that were cut inside a character; those match nothing.
-    with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", "replace", newline="\n") as lines:
-        for number, line in enumerate(lines, 1):
+    with ExitStack() as stack:
+        stream = Stream(path, stack)
+        # Published files hold a few words that were cut inside a character; those match nothing.
+        reading = ReadOptions(encoding=detect_encoding(stream.head) or "utf-8", encoding_errors="replace")
+        for number, line in Text(stream, reading).lines():
             word, _, numbers = line.rstrip().replace("\t", " ").partition(" ")
             if word not in ids or (number == 1 and word.isdecimal() and numbers.isdecimal()):
                 continue
@@ -65,7 +69,7 @@ def read_vectors(path: str, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndar
             found.setdefault(ids[word], vector)
     if len(found) == 0:
         raise InputError(
-            f"{path} has no vector for any training word. It must be UTF-8, a word and its numbers a line."
+            f"{path} has no vector for any training word. It must hold a word and its numbers a line."
         )
     logger.info("%s covers %d of %d words (%.1f%%).", path, len(found), len(ids), 100 * len(found) / len(ids))
     return np.array(list(found)), _spread(np.stack(list(found.values())))

@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import re
 import shutil
 from collections import Counter
@@ -16,6 +18,7 @@ from cnewscls.settings.training import TrainSettings, read_config
 from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.text.vocabulary import Vocabulary
 from cnewscls.training.batches import Batches
+from cnewscls.training.embeddings import read_vectors
 from tests.conftest import ROOT, SAMPLE
 
 
@@ -188,6 +191,22 @@ def test_vectors_start_the_embeddings_and_their_coverage_is_told(train_tiny, tmp
     path.write_text("球 1 2 3\n股 1 2\n", "utf-8")
     with pytest.raises(InputError, match="line 2"):
         train_tiny(tmp_path / "other", vectors=path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16"])
+@pytest.mark.parametrize("pack", [bytes, bz2.compress, lzma.compress])
+def test_vectors_are_read_however_they_were_saved(tmp_path, encoding, pack):
+    (tmp_path / "vectors").write_bytes(pack("2 2\n足球 1 -1\n股票 -1 1\n".encode(encoding)))
+    ids, vectors = read_vectors(str(tmp_path / "vectors"), Vocabulary.of(["股票", "足球"]))
+    assert ids.tolist() == [3, 2]
+    assert np.sign(vectors).tolist() == [[1, -1], [-1, 1]]
+
+
+def test_binary_vectors_are_refused(tmp_path):
+    numbers = np.random.default_rng(0).normal(size=300).astype(np.float32).tobytes()
+    (tmp_path / "vectors").write_bytes("1 300\n足球 ".encode() + numbers)
+    with pytest.raises(InputError, match="not its binary one"):
+        read_vectors(str(tmp_path / "vectors"), Vocabulary.of(["足球"]))
 
 
 @pytest.mark.parametrize("kind", ["ngram", "textrnn-att", "cascade"])
