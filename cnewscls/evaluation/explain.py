@@ -99,7 +99,8 @@ def _log_odds(scorer: Scorer, texts: list[str], label: str) -> list[float]:
     with ThreadPoolExecutor(usable_cores()) as pool:
         probabilities = np.concatenate([scores.probabilities for scores in pool.map(scorer.score, parts)])
     # With its only word gone a text is not scored: then every label is as likely as any other.
-    probabilities = np.nan_to_num(probabilities, nan=1).clip(np.finfo(np.float32).tiny)
+    tiny = np.finfo(np.float32).tiny
+    probabilities = np.nan_to_num(probabilities, nan=1).clip(tiny)
     column = scorer.labels.index(label)
-    others = np.delete(probabilities, column, axis=1).sum(axis=1)
+    others = np.delete(probabilities, column, axis=1).sum(axis=1).clip(tiny)
     return (np.log(probabilities[:, column]) - np.log(others)).tolist()

@@ -18,7 +18,7 @@ def read(stream: Stream, request: Request) -> Source:
         import python_calamine as calamine
     except ImportError:
         raise InputError(
-            f"{stream.name} is a workbook. Run `pip install 'cnewscls[excel]'`, or save it as CSV."
+            f"{stream.name} is a workbook. Run `pip install python-calamine`, or save it as CSV."
         ) from None
     try:
         book = calamine.CalamineWorkbook.from_filelike(_within_limits(stream))

@@ -11,17 +11,9 @@ from cnewscls.text.ngrams import NgramModel
 
 # Settings that a new run could change only by throwing the old weights away.
 FIXED = {
-    "arch",
-    "cascade",
-    "clean",
-    "segmenter",
-    "split_unknown",
-    "cell",
-    "layers",
-    "embedding_dim",
-    "hidden_size",
+    *("arch", "cascade", "cell", "layers", "embedding_dim", "hidden_size", "projection"),
+    *("clean", "segmenter", "split_unknown", "pkuseg_model", "user_dict", "ngram_bits", "ngram_lead"),
 }
-FIXED |= {"projection", "pkuseg_model", "user_dict", "ngram_bits", "ngram_lead"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +23,7 @@ class Parent:
 
     @classmethod
     def open(cls, folder: str) -> Self:
+        folder = bundle.pinned(folder)
         manifest = bundle.read_manifest(folder)
         bundle.verify(Path(folder), manifest.files | manifest.checkpoint)
         return cls(Path(folder), manifest)
