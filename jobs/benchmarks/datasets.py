@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -32,16 +33,15 @@ def read(path: Path | None) -> tuple[list[str], list[str]]:
 
 
 def repeated(data: Path, name: str, rows: int) -> Path:
-    """The test split, over and over, as Parquet. Without a dictionary, repeats cost what new rows would."""
+    """The shuffled test split, over and over. Without a dictionary, repeats cost what new rows would."""
     path = RUNS / f"{name}-{rows}.parquet"
     if not path.exists():
         labels, texts = read(find(data, name, "test"))
         table = pa.table({"gold": labels, "text": texts})
+        order = np.resize(np.random.default_rng(0).permutation(len(table)), rows)
         with pq.ParquetWriter(path.with_suffix(".partial"), table.schema, use_dictionary=False) as writer:
             for start in range(0, rows, 10_000):
-                writer.write_table(
-                    table.take([row * 7 % len(table) for row in range(start, min(start + 10_000, rows))])
-                )
+                writer.write_table(table.take(order[start : start + 10_000]))
         path.with_suffix(".partial").rename(path)
     return path
 
