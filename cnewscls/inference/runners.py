@@ -12,7 +12,7 @@ from cnewscls.text.rows import Ids, offsets_of
 
 logger = logging.getLogger(__name__)
 
-CPU_WORDS, CPU_ROWS = 8192, 128
+CPU_WORDS, CPU_ROWS = 3072, 128  # more words push a run's states out of the processor's cache
 CUDA_WORDS, CUDA_ROWS = 1 << 19, 8192
 RUNS_IN_FLIGHT = 2  # one computes while the other's arrays are copied in or out
 _OUT_OF_MEMORY = ("failed to allocate", "out of memory", "alloc_failed", "allocation_failed")

@@ -9,10 +9,12 @@ import torch
 from cnewscls import bundle
 from cnewscls.errors import DeviceError
 from cnewscls.inference.batching import by_length
-from cnewscls.inference.runners import CPU_WORDS, CUDA_ROWS, in_input_order
+from cnewscls.inference.runners import CUDA_ROWS, in_input_order
 from cnewscls.inference.scorer import Scorer
 from cnewscls.networks.checkpoint import Network, forward, load_network
 from cnewscls.text.rows import Ids
+
+CPU_WORDS, CUDA_WORDS = 1 << 13, 1 << 17  # a batch
 
 
 class TorchRunner:
@@ -21,9 +23,7 @@ class TorchRunner:
         self.device = str(network.output.weight.device)
 
     def __call__(self, ids: Ids, weights: Ids | None = None) -> np.ndarray:
-        batches = list(
-            by_length(ids.lengths, CPU_WORDS if self.device == "cpu" else 16 * CPU_WORDS, CUDA_ROWS)
-        )
+        batches = list(by_length(ids.lengths, CPU_WORDS if self.device == "cpu" else CUDA_WORDS, CUDA_ROWS))
         with torch.no_grad():
             logits = [forward(self.network, *ids.padded(rows)).cpu().numpy() for rows in batches]
         return in_input_order(batches, logits)
