@@ -57,7 +57,7 @@ KEYS = {
         class_weights clean seed device cell layers embedding_dim hidden_size projection dropout vocab_size
         min_count max_chars max_tokens window epochs patience batch_size learning_rate warmup_steps
         clip_norm weight_decay tail_share word_dropout distill topic_vectors split_unknown ngram_bits
-        ngram_lead ngram_cost splice
+        ngram_lead ngram_cost
     """,
     ReadOptions: "format text_columns label_column sheet encoding encoding_errors class_list skip_bad_rows",
     RuntimeOptions: "device precision",

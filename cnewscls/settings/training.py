@@ -71,9 +71,6 @@ class TrainSettings(SegmenterOptions):
     distill: float | None = setting(
         None, "The n-gram model's share of the target.", low=0, high=1, flag=False
     )
-    splice: float | None = setting(
-        None, "The most of a window taken from another row.", low=0, high=1, flag=False
-    )
     topic_vectors: bool = setting(True, "Start embeddings from the training text's topics.", flag=False)
     split_unknown: bool = setting(True, "Read an unknown word as its characters.", flag=False)
     ngram_bits: int | None = setting(None, "There are 2**bits hash buckets.", low=8, high=24, flag=False)

@@ -12,7 +12,6 @@ from cnewscls.text.vocabulary import UNKNOWN
 
 BATCHES_A_POOL = 50  # rows are sorted by length only within a pool, so batches stay random
 END_SHARE = 0.2  # of windows that lie at the text's start, where its headline is; and as many at its end
-SPLICED_RUN = 4  # words
 
 
 class Batch(NamedTuple):
@@ -33,7 +32,6 @@ class Batches:
     distill: float
     teacher: Callable[[np.ndarray], np.ndarray] | None  # padded ids to probabilities
     seed: int
-    splice: float = 0.0
 
     def __len__(self) -> int:
         return math.ceil(len(self.targets) / self.size)
@@ -57,20 +55,6 @@ class Batches:
         ids[(random.random(ids.shape) < self.word_dropout) & (ids != PAD)] = UNKNOWN
         wanted = np.zeros((len(rows), self.labels), np.float32)
         wanted[np.arange(len(rows)), self.targets[rows]] = 1
-        if self.splice:
-            ids, wanted = _spliced(ids, wanted, self.splice, random)
         if self.teacher:
             wanted += np.float32(self.distill) * (self.teacher(ids) - wanted)
         return Batch(rows, ids, lengths, wanted)
-
-
-def _spliced(
-    ids: np.ndarray, wanted: np.ndarray, most: float, random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row takes some runs of words, and as much of its target, from the row before it."""
-    rows, steps = ids.shape
-    shares = random.random((rows, 1), np.float32) * np.float32(most)
-    runs = random.random((rows, steps // SPLICED_RUN + 1)) < shares
-    other = np.roll(ids, 1, axis=0)
-    taken = np.repeat(runs, SPLICED_RUN, axis=1)[:, :steps] & (ids != PAD) & (other != PAD)
-    return np.where(taken, other, ids), wanted + shares * (np.roll(wanted, 1, axis=0) - wanted)

@@ -1,4 +1,4 @@
-"""Settings that follow the data. `docs/training.md` has the measurements behind them."""
+"""Settings that follow the data. `docs/accuracy.md` has the measurements behind them."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from cnewscls.text.ngrams import table_width
 from cnewscls.training.corpus import Corpus
 
 SHORT_TEXT_BYTES = 200  # about 70 characters
-FEW_ROWS = 10_000  # a network learns so few articles by heart
+FEW_ROWS = 10_000  # under this many articles, each is shown nearly whole and the teacher counts for more
 NETWORK_CHARS, TEXT_CHARS = 800, 10_000
 MAX_TABLE_CELLS = 1 << 25
 
@@ -31,7 +31,6 @@ class Plan:
     min_count: int
     window: int
     distill: float
-    splice: float
     dropout: float
     learning_rate: float
     batch_size: int
@@ -63,9 +62,8 @@ def make_plan(settings: TrainSettings, train: Corpus, labels: int) -> Plan:
         max_chars=NETWORK_CHARS,
         max_tokens=settings.max_chars or NETWORK_CHARS,
         min_count=3 if rows > 1000 else 2,
-        window=128 if few_articles else 64,
+        window=512 if few_articles else 64,
         distill=0.9 if few_articles else 0.5,
-        splice=0.7 if few_articles else 0.0,
         dropout=0.2 if short else 0.0,
         learning_rate=0.002 if settings.init_from else 0.01,
         batch_size=min(256 if short else 64, max(8, 2 ** int(math.log2(max(rows // 64, 1))))),

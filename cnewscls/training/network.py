@@ -161,7 +161,6 @@ class NetworkTraining:
             window=self.plan.window,
             word_dropout=settings.word_dropout,
             distill=self.plan.distill,
-            splice=self.plan.splice,
             teacher=teach if self.teacher else None,
             seed=settings.seed,
         )

@@ -105,14 +105,6 @@ def test_an_epoch_uses_every_row_once(rows):
             assert set(window[:length]) <= set(ids.values[ids.offsets[row] : ids.offsets[row + 1]])
 
 
-def test_a_spliced_window_shares_its_words_and_its_target_with_another_row():
-    targets = np.arange(40) % 2
-    ids = Ids(np.repeat(targets + 2, 2000), np.arange(41) * 2000)
-    batch = next(Batches(ids, targets, 2, 40, 0, 0, 0, None, seed=0, splice=0.7).epoch(0))
-    assert ((batch.wanted > 0.1).all(axis=1)).sum() > 5
-    np.testing.assert_allclose((batch.ids == 3).mean(axis=1), batch.wanted[:, 1], atol=0.08)
-
-
 def test_batches_of_a_sorted_file_mix_its_labels():
     ids = Ids(np.full(1000, 2), np.arange(1001))
     batches = Batches(
