@@ -30,6 +30,8 @@ lint: setup
 
 bench: .venv/.installed-bench
 	$(BIN)/python jobs/benchmarks/speed.py "$(REAL_DATA)"
+	$(BIN)/python jobs/benchmarks/segmenter.py "$(REAL_DATA)"
+	$(BIN)/python jobs/benchmarks/memory.py "$(REAL_DATA)"
 
 accuracy: .venv/.installed-bench
 	$(BIN)/python jobs/benchmarks/accuracy.py "$(REAL_DATA)"

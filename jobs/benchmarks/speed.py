@@ -1,16 +1,14 @@
-"""`make bench`: whole processes, Parquet in and out, beside rjieba + fastText and the plain script.
+"""Rates of whole processes, Parquet in and out, beside rjieba + fastText and the plain script.
 
-    python jobs/benchmarks/speed.py DATA [--rounds 3] [--plot FILE.png]
+    python jobs/benchmarks/speed.py DATA [--rounds 5] [--plot FILE.png]
 
 Models that are not yet in runs/benchmarks are trained first.
 """
 
 import argparse
-import subprocess
-import sys
 from pathlib import Path
 
-from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, trained
+from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, run, trained
 from peers import fasttext_model
 from timing import OUT, Job, interleave, ours, script
 
@@ -25,6 +23,7 @@ RATIOS = [
     ("Articles, recipe A's size", "Articles, plain script"),
     ("Articles, default network", "Articles, bare onnxruntime"),
     ("Articles, default network", "Articles, default network, one worker"),
+    ("Articles, default network, int8", "Articles, default network"),
 ]
 
 
@@ -53,11 +52,14 @@ def rate_jobs(data: Path) -> dict[str, Job]:
         jobs[f"{title}, rjieba + fastText"] = script(
             "fasttext_peer.py", fasttext_model(data, name), path, OUT, cores
         )
-    network, path = model(data, "cnews", "textrnn-att"), repeated(data, "cnews", 20_000)
+    network, path = model(data, "cnews", "textrnn-att"), repeated(data, "cnews", 30_000)
+    run("export-onnx", "--model", network, "--precision", "int8")
     return jobs | {
         "Articles, default network": ours(network, path),
         "Articles, bare onnxruntime": script("bare_onnx.py", network, path, cores, times_itself=True),
         "Articles, default network, one worker": ours(network, path, "--workers", 1),
+        "Articles, default network, int8": ours(network, path, "--precision", "int8"),
+        "Articles, host side alone, one thread": script("host_feed.py", network, path, times_itself=True),
         "Articles, recipe A's size": ours(recipe_a(data), repeated(data, "cnews", 1000)),
         "Articles, plain script": script(
             "plain_script.py", library_model(), repeated(data, "cnews", 150), OUT, times_itself=True
@@ -65,14 +67,6 @@ def rate_jobs(data: Path) -> dict[str, Job]:
         "One row, default network": ours(network, repeated(data, "cnews", 1)),
         "One row, cascade": ours(model(data, "cnews", "cascade"), repeated(data, "cnews", 1)),
         "--help": Job(1, [*CNEWSCLS, "--help"]),
-    }
-
-
-def memory_jobs(data: Path) -> dict[str, Job]:
-    sizes = (("cascade", 50_000), ("cascade", 500_000), ("textrnn-att", 2000))
-    return {
-        f"Memory, {system}, {rows:,}": ours(model(data, "cnews", system), repeated(data, "cnews", rows))
-        for system, rows in sizes
     }
 
 
@@ -100,11 +94,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, default=RUNS / "speed.png")
     args = parser.parse_args()
     RUNS.mkdir(parents=True, exist_ok=True)
-    jobs, memory = rate_jobs(args.data), memory_jobs(args.data)
+    jobs = rate_jobs(args.data)
     interleave({"warm-up": ours(model(args.data, "cnews", "cascade"), repeated(args.data, "cnews", 1000))}, 1)
     jobs["Articles, recipe A's size"].scored = False
     print_table(interleave(jobs, args.rounds))
@@ -122,10 +116,7 @@ def main() -> None:
     )
     print_table([["Microseconds a row", *stages], *micro])
     plot(jobs, args.plot)
-    print_table(interleave(memory, 1))
-    OUT.unlink()
-    sys.stdout.flush()
-    subprocess.run([sys.executable, HERE / "segmenter.py", args.data], check=True)
+    OUT.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":
