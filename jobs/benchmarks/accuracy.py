@@ -39,7 +39,8 @@ def describe(data: Path, name: str, system: str, right: np.ndarray, svm: np.ndar
     ]
     if svm is not None and right is not svm:
         won, lost = int((right & ~svm).sum()), int((svm & ~right).sum())
-        row[3] = f"+{won} −{lost}, p = {mcnemar(won, lost):.2f}"
+        p = mcnemar(won, lost)
+        row[3] = f"+{won} −{lost}, " + ("p < 0.01" if p < 0.005 else f"p = {p:.2f}")
     if system not in PEERS:
         folder = model(data, name, system)
         spent = json.loads((folder / "time.json").read_text())
