@@ -24,6 +24,11 @@ _DRIFT = {
         "of the texts were cut to the model's limit",
         "Check that the model suits their length",
     ),
+    "network_share": (
+        0.15,
+        "of the texts were too doubtful for the n-gram stage",
+        "Check their source and topics",
+    ),
 }
 
 

@@ -6,7 +6,7 @@ a bucket, padded to a multiple of LANES so that a row is one vector load and nev
 
     | salience | weight of label 0 | weight of label 1 | ... | 0 ... |
 
-A salience is odd if no training text hit the bucket.
+A salience is odd if the bucket counts as unknown: no training text hit it or, in a crowded table, few did.
 """
 
 from dataclasses import dataclass

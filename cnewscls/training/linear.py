@@ -26,6 +26,7 @@ TOLERANCE = 0.01  # the mean violation, over the rows that count, at which a fit
 BIAS_FEATURE = 0.3
 PRIOR_DOCUMENTS = 3.0
 SALIENCE_FLOOR = 0.02
+CROWDED = 1 / 6  # the share of empty buckets below which they say too little about new text
 SLEEP_MARGIN = 0.1  # a row this far beyond every margin is left out until the next full pass
 FULL_PASS_EVERY = 4
 ROWS_A_CALL = 20_000  # Ctrl-C is noticed between calls
@@ -60,7 +61,10 @@ class LinearProblem:
     def _blank(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         weights = np.zeros((1 << self.hashing.bits, table_width(self.labels)), np.float32)
         _count_documents(*buffers(self.texts), *self.hashing, rows, self.targets, weights)
-        _to_saliences(weights, self.labels, len(rows), self.use_idf)
+        documents = weights.sum(axis=1)
+        # In a crowded table an unseen n-gram shares a bucket with seen ones, so the less used half stands in.
+        rare = 0.0 if np.mean(documents == 0) > CROWDED else float(np.median(documents))
+        _to_saliences(weights, self.labels, len(rows), self.use_idf, rare)
         return weights, np.zeros(self.labels, np.float32)
 
     def _inherited(self, parent: NgramModel) -> tuple[np.ndarray, np.ndarray]:
@@ -96,7 +100,7 @@ def _count_documents(
 
 
 @kernel
-def _to_saliences(table: np.ndarray, labels: int, rows: int, use_idf: bool) -> None:
+def _to_saliences(table: np.ndarray, labels: int, rows: int, use_idf: bool, rare: float) -> None:
     """From each bucket's documents by label, which are then zeroed.
 
     A salience is how far below even the labels' entropy is, so an n-gram that all classes use counts for
@@ -114,7 +118,7 @@ def _to_saliences(table: np.ndarray, labels: int, rows: int, use_idf: bool) -> N
         if use_idf:
             salience = np.sqrt(salience) * (1 - np.log(1 + documents) / (1 + np.log(1 + rows)))
         table[bucket] = 0
-        table[bucket, 0] = 2 * np.rint(salience * 16383) + (documents == 0)
+        table[bucket, 0] = 2 * np.rint(salience * 16383) + (documents <= rare)
 
 
 @kernel

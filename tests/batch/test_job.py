@@ -152,6 +152,12 @@ def test_text_unlike_the_training_data_gives_a_warning(tmp_path, classify, caplo
     assert warning in found and found in caplog.text
 
 
+def test_a_cascade_warns_when_its_gate_doubts_most_rows(tmp_path, classify, tiny_cascade):
+    source = write(pa.table({"text": ["的了在是"] * 100}), tmp_path / "in.parquet")
+    warnings = classify(source, tmp_path / "out.parquet", model=tiny_cascade)["warnings"]
+    assert any("100% of the texts were too doubtful" in warning for warning in warnings)
+
+
 def test_stdin_goes_to_stdout_with_the_report_on_stderr(run_cli, tiny_model, sample_rows):
     lines = [sample_rows[0][1], "", sample_rows[-1][1]]
     done = run_cli(

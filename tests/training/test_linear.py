@@ -46,6 +46,16 @@ def test_an_ngram_of_one_class_outweighs_an_equally_rare_one_of_all_and_new_ones
     assert model.score(pa.array(["甲丁"], pa.large_string()))[1:] == (4, 2)
 
 
+def test_new_ngrams_are_noticed_in_a_table_that_training_has_filled(sample_rows):
+    texts, targets = arrays(sample_rows)
+    costs = np.ones(len(texts), np.float32)
+    problem = linear.LinearProblem(texts, targets, costs, Hashing(10, 0), targets.max() + 1, False, None, 0)
+    model = problem.fit(np.arange(len(texts)))
+    garbled = pa.array([text.encode().decode("gb18030", "ignore") for _, text in sample_rows], texts.type)
+    usual, strange = (unknown / read for _, read, unknown in map(model.score, (texts, garbled)))
+    assert strange > usual + 0.1
+
+
 def test_out_of_fold_scores_cannot_know_a_rows_own_label(sample_rows):
     texts, targets = arrays(sample_rows)
     shuffled = np.random.default_rng(0).permutation(targets)
