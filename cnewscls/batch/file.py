@@ -20,7 +20,7 @@ from cnewscls.formats.source import Source
 from cnewscls.inference.columns import extend_schema, prediction_schema
 
 Rows = tuple[pa.RecordBatch, pa.LargeStringArray]  # the columns to copy, and the texts
-Report = Callable[[int, float | None], None]  # rows just written, and the fraction of the input read
+Report = Callable[[int, float | None], None]  # rows just written, and the fraction of the input done
 
 
 def classify_file(
@@ -53,7 +53,8 @@ def classify_file(
                 start = time.perf_counter()
                 writer.write(pa.RecordBatch.from_arrays([*batch.columns, *predicted.columns], schema=schema))
                 tally.spend("write", start)
-                report(len(batch), source.fraction())
+                read = source.fraction()  # several batches ahead of what is written
+                report(len(batch), read and read * min(tally.rows / reading.rows, 1))
             start = time.perf_counter()
         tally.spend("write", start)  # the last row group
 

@@ -158,6 +158,14 @@ def test_a_cascade_warns_when_its_gate_doubts_most_rows(tmp_path, classify, tiny
     assert any("100% of the texts were too doubtful" in warning for warning in warnings)
 
 
+def test_progress_follows_the_rows_written_and_not_those_read_ahead(tmp_path, classify):
+    source, seen = write(pa.table({"text": ["比赛"] * 40_000}), tmp_path / "in.parquet"), []
+    classify(source, tmp_path / "out.parquet", progress=lambda *report: seen.append(report))
+    written = [int(text.split()[0].replace(",", "")) / 40_000 for text, _ in seen]
+    assert len(seen) > 3
+    assert [fraction for _, fraction in seen] == pytest.approx(written, abs=0.1)
+
+
 def test_stdin_goes_to_stdout_with_the_report_on_stderr(run_cli, tiny_model, sample_rows):
     lines = [sample_rows[0][1], "", sample_rows[-1][1]]
     done = run_cli(
