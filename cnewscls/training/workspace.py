@@ -38,7 +38,8 @@ class Workspace:
     def check(self, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
             raise UsageError("Pass --resume or --overwrite, not both.")
-        if self.interrupted and not (resume or overwrite):
+        has_work = self.ready or (self.folder / bundle.TRAINING_STATE).exists()
+        if has_work and not (resume or overwrite):
             raise ModelError(
                 f"{self.model} holds an interrupted training. Pass --resume, or --overwrite to start anew."
             )

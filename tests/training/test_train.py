@@ -194,6 +194,14 @@ def test_vectors_are_read_however_they_were_saved(tmp_path, encoding, pack):
     assert np.sign(vectors).tolist() == [[1, -1], [-1, 1]]
 
 
+def test_a_run_that_failed_before_its_first_epoch_is_not_in_the_next_ones_way(train_tiny, tmp_path):
+    (tmp_path / "vectors.txt").write_text("Ω 1 2\n", "utf-8")
+    with pytest.raises(InputError, match="no vector"):
+        train_tiny(tmp_path / "model", vectors=tmp_path / "vectors.txt")
+    train_tiny(tmp_path / "model")
+    assert bundle.read_manifest(tmp_path / "model").settings["vectors"] is None
+
+
 def test_binary_vectors_are_refused(tmp_path):
     numbers = np.random.default_rng(0).normal(size=300).astype(np.float32).tobytes()
     (tmp_path / "vectors").write_bytes("1 300\n足球 ".encode() + numbers)
