@@ -13,7 +13,7 @@ from cnewscls.formats.decoding import Text, detect_encoding
 from cnewscls.formats.streams import Stream
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.text.ngrams import NgramModel, term_weights
-from cnewscls.text.rows import Ids
+from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.text.vocabulary import UNKNOWN, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -25,11 +25,10 @@ TOPIC_WORDS = 12_000_000  # more text than this changes the topics little
 
 def topic_vectors(ids: Ids, words: int, size: int, seed: int) -> np.ndarray:
     """Latent semantic analysis of the training text: words that share documents start close together."""
-    counts = sparse.csr_array(
-        (np.ones(len(ids.values), np.int8), ids.values, ids.offsets), (len(ids.lengths), words)
-    )
-    chosen = np.random.default_rng(seed).random(counts.shape[0]) < TOPIC_WORDS / len(ids.values)
-    counts = counts[np.flatnonzero(chosen)].astype(np.float32)
+    # Chosen before the matrix is made, which takes twelve bytes a word.
+    chosen = np.random.default_rng(seed).random(len(ids.lengths)) < TOPIC_WORDS / len(ids.values)
+    values, offsets = ids.values[np.repeat(chosen, ids.lengths)], offsets_of(ids.lengths[chosen])
+    counts = sparse.csr_array((np.ones(len(values), np.float32), values, offsets), (chosen.sum(), words))
     counts.sum_duplicates()
     matrix = TfidfTransformer(sublinear_tf=True).fit_transform(counts)
     vectors = randomized_svd(matrix, min(size, *matrix.shape), n_iter=2, random_state=seed)[2].T
