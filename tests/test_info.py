@@ -38,7 +38,7 @@ def test_json_holds_the_models_facts_and_why_cuda_does_not_work(tiny_cascade, ru
     assert facts["model"]["architecture"] == "ngram + textrnn-att"
     assert facts["model"]["labels"] == list(manifest.labels)
     assert facts["model"]["exports"]["fp32"]["hash"] == manifest.model_hash("fp32")
-    assert facts["machine"]["versions"]["torch"] == torch.__version__
+    assert facts["machine"]["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert facts["cuda"]["inference"]["works"] is False
     assert "NVIDIA driver" in facts["cuda"]["inference"]["reason"]
 

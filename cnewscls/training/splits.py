@@ -114,7 +114,8 @@ def describe(train: Corpus, others: dict[str, Corpus | None], labels: tuple[str,
     )
     for name, other in others.items():
         if other is not None:
-            shared = np.isin(other.digests, train.digests).sum()
+            # numpy 2.0's other kind overflows on 64-bit hashes.
+            shared = np.isin(other.digests, train.digests, kind="sort").sum()
             logger.info(
                 "%s rows: %d, of which %d are also training rows.", name.capitalize(), len(other), shared
             )

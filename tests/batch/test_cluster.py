@@ -98,6 +98,8 @@ def test_a_worker_with_another_version_is_refused(tmp_path, cluster, classify, p
     cluster.staff(0)
     (older := tmp_path / "site" / "cnewscls-0.1.dist-info").mkdir(parents=True)
     (older / "METADATA").write_text("Metadata-Version: 2.1\nName: cnewscls\nVersion: 0.1\n")
+    # Dask reads the metadata or, in older versions, the attribute.
+    (older.parent / "sitecustomize.py").write_text("import cnewscls; cnewscls.__version__ = '0.1'")
     cluster.add_worker(PYTHONPATH=str(older.parent))
     try:
         for _ in ("it joins during the job", "it is there before"):
