@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from cnewscls import __version__
 from cnewscls.cli.options import json_option, model_option
-from cnewscls.errors import DeviceError
+from cnewscls.errors import DeviceError, first_line
 
 Facts = dict[str, Any]
 _SCORES = "accuracy {accuracy:.2%}, macro F1 {macro_f1:.2%}, {rows:,} rows"
@@ -111,7 +111,7 @@ def _outcome(attempt: Callable[[], None]) -> Facts:
     try:
         attempt()
     except DeviceError as error:
-        return {"works": False, "reason": str(error).removeprefix("--device cuda does not work: ")}
+        return {"works": False, "reason": first_line(error).removeprefix("--device cuda does not work: ")}
     return {"works": True, "reason": None}
 
 

@@ -24,7 +24,9 @@ def open_graph(graph: Path | bytes, device: str, precision: str, longest: int) -
             return _open_on_cuda(graph, int(device.partition(":")[2] or 0), longest)
         except DeviceError as error:
             if device != "auto":
-                raise DeviceError(f"--device {device} does not work: {error}") from error
+                raise DeviceError(
+                    f"--device {device} does not work: {error}\nPass --device cpu to go on without a card."
+                ) from error
             logger.info("Device: cpu (%s).", error)
     elif device == "auto":
         logger.info("Device: cpu (int8 has no CUDA kernel).")

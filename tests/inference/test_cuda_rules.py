@@ -62,7 +62,7 @@ def test_a_card_that_onnxruntime_cannot_open_is_an_error_and_stdout_stays_clean(
     monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(99, ("Absent",) * 100))
     with pytest.raises(DeviceError, match="--device cuda:99 does not work") as caught:
         sessions.open_graph(smallest_network(), "cuda:99", "fp32", 8)
-    assert "\n" not in str(caught.value)
+    assert str(caught.value).splitlines()[1:] == ["Pass --device cpu to go on without a card."]
     assert capfd.readouterr().out == ""
 
 
@@ -93,7 +93,7 @@ def test_classify_on_cuda_fails_with_the_reason_and_auto_says_what_it_took(tiny_
     refused = run_cli(*command, "--device", "cuda", cwd=tmp_path, env=NO_CARDS)
     assert refused.returncode == 1
     assert "--device cuda does not work" in refused.stderr and "NVIDIA driver" in refused.stderr
-    assert "Traceback" not in refused.stderr
+    assert "--device cpu" in refused.stderr and "Traceback" not in refused.stderr
     assert not (tmp_path / "out.csv").exists()
     auto = run_cli(*command, cwd=tmp_path, env=NO_CARDS)
     assert auto.returncode == 0
