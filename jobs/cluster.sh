@@ -10,9 +10,10 @@ set -eu
 scratch=$(mktemp -d)
 started=""
 stop() {
+    # A worker that gets SIGTERM while its scheduler is closing it can hang for ever. Neither holds anything to save.
     # shellcheck disable=SC2086
-    kill $started 2>/dev/null || true
-    wait
+    kill -KILL $started 2>/dev/null || true
+    wait 2>/dev/null
     rm -rf "$scratch"
 }
 trap stop EXIT

@@ -206,11 +206,14 @@ def test_losing_the_scheduler_ends_the_job_and_keeps_its_work(tmp_path, cluster,
         classify(big, output, scheduler=cluster.address)
 
 
-@pytest.mark.slow
-def test_the_cluster_script_runs_a_job(tmp_path, tiny_model, parts):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+def test_the_cluster_script_runs_a_job_and_ends_though_its_workers_hang_on_exit(tmp_path, tiny_model, parts):
+    preload = tmp_path / "hang.py"
+    preload.write_text("import atexit, time\natexit.register(time.sleep, 120)\n")
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "DASK_DISTRIBUTED__WORKER__PRELOAD": repr([str(preload)]),
+    }
     script = Path(__file__).parents[2] / "jobs" / "cluster.sh"
-    subprocess.run(
-        [script, parts(5, 6), tmp_path / "out", "--model", tiny_model], env=environment, check=True
-    )
+    command = [script, parts(5, 6), tmp_path / "out", "--model", tiny_model]
+    subprocess.run(command, env=environment, check=True, timeout=100)
     assert len(pq.read_table(tmp_path / "out")) == 11
