@@ -12,6 +12,8 @@ from cnewscls import bundle
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "jobs" / "demo" / "sample"
+# The PATH on which a shell script finds this environment's commands.
+SCRIPT_PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tests.conftest import SCRIPT_PATH
+
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "export" / "README.md"])
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
@@ -97,7 +99,7 @@ def test_the_commands_and_snippets_run(page, scratch):
                 assert not unknown_in(line), line
             code = SET_UP.sub("", code)
         arguments += [language, code]
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env = os.environ | {"PATH": SCRIPT_PATH}
     env.pop("CNEWSCLS_MODEL", None)
     command = [sys.executable, "-c", DRIVER, *arguments]
     done = subprocess.run(

@@ -12,6 +12,7 @@ import pytest
 
 from cnewscls.errors import DeviceError, InputError
 from tests.batch.jobs import assert_same, names_in, size, start_cli, wait_until, write
+from tests.conftest import SCRIPT_PATH
 
 dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
@@ -210,7 +211,7 @@ def test_the_cluster_script_runs_a_job_and_ends_though_its_workers_hang_on_exit(
     preload = tmp_path / "hang.py"
     preload.write_text("import atexit, time\natexit.register(time.sleep, 120)\n")
     environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": SCRIPT_PATH,
         "DASK_DISTRIBUTED__WORKER__PRELOAD": repr([str(preload)]),
     }
     script = Path(__file__).parents[2] / "jobs" / "cluster.sh"

@@ -12,6 +12,7 @@ import pytest
 
 from cnewscls.errors import InputError, OutputError, UsageError
 from tests.batch.jobs import assert_same, interrupt_after, names_in, size, start_cli, wait_until, write
+from tests.conftest import SCRIPT_PATH
 
 PARTS = ["day=1/a.parquet", "day=1/b.parquet", "day=2/a.parquet"]
 NIGHTLY = Path(__file__).parents[2] / "jobs" / "nightly.sh"
@@ -190,8 +191,7 @@ def test_an_interrupt_stops_every_open_file_and_leaves_only_journals(tmp_path, c
 @pytest.mark.skipif(os.name != "posix", reason="a shell script")
 def test_the_nightly_script_speaks_only_when_something_is_wrong(tmp_path, tiny_model, crawl, out):
     def night():
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {"PATH": path, "CNEWSCLS_MODEL": str(tiny_model)}
+        environment = os.environ | {"PATH": SCRIPT_PATH, "CNEWSCLS_MODEL": str(tiny_model)}
         command = [NIGHTLY, crawl, out, tmp_path / "logs"]
         return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
 

@@ -2,22 +2,22 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 
 import cnewscls
-from tests.conftest import ROOT, SAMPLE
+from tests.conftest import ROOT, SAMPLE, SCRIPT_PATH
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the script needs bash and links")
 TEST = SAMPLE / "cnews.test.txt"
 
 
 def retrain(*args):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     command = [ROOT / "jobs" / "retrain.sh", *args]
-    return subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, encoding="utf-8")
+    return subprocess.run(
+        command, env=os.environ | {"PATH": SCRIPT_PATH}, capture_output=True, encoding="utf-8"
+    )
 
 
 def labels_from(model, texts):
