@@ -1,6 +1,5 @@
 """The model folder: its manifest, and checking its files. `export/README.md` is the specification."""
 
-import dataclasses
 import json
 import os
 import shlex
@@ -13,8 +12,10 @@ from typing import Any
 import xxhash
 
 from cnewscls.errors import ModelError
+from cnewscls.settings.fields import stored
 
 FORMAT = 1
+USUAL_MAX_CHARS = 10_000
 MANIFEST = "manifest.json"
 SERVING = "serving"
 SEGMENTER = "serving/segmenter"
@@ -30,6 +31,8 @@ Hashes = dict[str, str]  # by path within the folder
 
 @dataclass(frozen=True)
 class NgramStage:
+    ALWAYS_STORED = "temperature pass_below kind"
+
     bits: int
     lead: int
     scale: float
@@ -55,6 +58,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class NetworkStage:
+    ALWAYS_STORED = "temperature ngram_weight kind"
+
     shape: Shape
     segmenter: str
     head_chars: int
@@ -95,17 +100,15 @@ class Manifest:
 
     def model_hash(self, precision: str) -> str:
         """Changes with anything that can change a result."""
-        parts = [
-            self.labels,
-            self.clean,
-            self.stages,
-            self.files,
-            self.checkpoint,
-            self.exports.get(precision),
-        ]
-        return xxhash.xxh3_128_hexdigest(
-            json.dumps(parts, default=dataclasses.asdict, sort_keys=True).encode()
-        )
+        return self.model_hashes(precision)[0]
+
+    def model_hashes(self, precision: str) -> tuple[str, ...]:
+        """The model's hash and, where it differs, the first release's, which left `max_chars` out."""
+        graphs = self.exports.get(precision)
+        parts = [self.labels, self.clean, self.stages, self.files, self.checkpoint, graphs]
+        if self.max_chars == USUAL_MAX_CHARS:
+            return (_digest(parts),)
+        return _digest([*parts, self.max_chars]), _digest(parts)
 
 
 def network_graph(precision: str) -> str:
@@ -141,7 +144,7 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    content = dataclasses.asdict(manifest)
+    content = json.loads(json.dumps(manifest, default=stored))
     text = json.dumps({"format": FORMAT, "hash": _digest(content)} | content, ensure_ascii=False, indent=1)
     partial = folder / f".{MANIFEST}.partial"
     partial.write_text(text + "\n", "utf-8")
@@ -198,8 +201,8 @@ def _stage(content: dict[str, Any]) -> NgramStage | NetworkStage:
     return NetworkStage(Shape(**content.pop("shape")), **content)
 
 
-def _digest(content: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+def _digest(content: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, default=stored, sort_keys=True).encode())
 
 
 def _hash_file(path: Path) -> str:

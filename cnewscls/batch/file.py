@@ -38,8 +38,8 @@ def classify_file(
 
         journal = None
         if stamp and not is_stream(output) and not is_remote(output):
-            identity = digest(stamp, plan.predictions_key)
-            journal = stack.enter_context(Journal(hidden_file(output, "journal"), identity))
+            identities = [digest(stamp, key) for key in plan.predictions_keys]
+            journal = stack.enter_context(Journal(hidden_file(output, "journal"), identities))
             # After a complete journal, an existing output is this job's own: it was killed while tidying up.
             overwrite |= journal.complete
         sink = stack.enter_context(replacing(output, overwrite=overwrite))

@@ -58,7 +58,7 @@ def claim(output: str, targets: dict[str, str], plan: Plan, files: Files) -> lis
     files.total = len(targets)
     files.orphans = sorted(present & receipts.keys() - targets.keys())
 
-    same_job = receipts[JOB] == [plan.output_key]
+    same_job = receipts[JOB] in [[key] for key in plan.output_keys]
     in_the_way = sorted(present & targets.keys()) + files.orphans
     if in_the_way and not same_job and not plan.job.overwrite:
         cause = (
@@ -82,7 +82,7 @@ def claim(output: str, targets: dict[str, str], plan: Plan, files: Files) -> lis
         )
     if not same_job:
         folder.revoke(JOB, receipts[JOB])
-        folder.give_receipt(JOB, plan.output_key)
+        folder.give_receipt(JOB, plan.output_keys[0])
     return [FileTask(input, output, name, receipts[name]) for name, input in targets.items()]
 
 
@@ -92,10 +92,10 @@ def run_task(plan: Plan, labeller: Labeller, report: Report, task: FileTask) -> 
     labeller.pool.check()
     with locked(output, waiting=labeller.pool.check):
         stamp = fingerprint(task.input)
-        if folder.has_receipt(task.name, folder.key(task.name, plan.output_key, stamp)):
+        if any(folder.has_receipt(task.name, folder.key(task.name, job, stamp)) for job in plan.output_keys):
             return None
         tally = classify_file(task.input, output, plan, labeller, True, report)
-        key = folder.key(task.name, plan.output_key, stamp)
+        key = folder.key(task.name, plan.output_keys[0], stamp)
         folder.give_receipt(task.name, key)
         folder.revoke(task.name, [old for old in task.old_receipts if old != key])
         return tally

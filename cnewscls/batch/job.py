@@ -56,9 +56,9 @@ def classify(
     folder = pinned(model or default_model())
     manifest = read_manifest(folder)
     serving_hashes(folder, manifest, runtime.precision)  # refuses a model that is not exported
-    model_hash = manifest.model_hash(runtime.precision)
+    hashes = manifest.model_hashes(runtime.precision)
     reading, columns = ReadOptions.pick(options), ColumnOptions.pick(options)
-    plan = Plan(manifest.labels, manifest.text_columns, model_hash, reading, columns, job)
+    plan = Plan(manifest.labels, manifest.text_columns, hashes, reading, columns, job)
 
     files, meter = Files(), Meter(progress)
     if job.scheduler:

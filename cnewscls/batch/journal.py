@@ -13,7 +13,7 @@ import json
 import logging
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -32,16 +32,18 @@ _HEAD = struct.Struct("<QQQ")
 class Journal:
     """Use it under the output's lock. Replay it to the end before appending."""
 
-    def __init__(self, path: Path, identity: str) -> None:
+    def __init__(self, path: Path, identities: Sequence[str]) -> None:
+        """A new journal gets the first identity; an old one may have any of them."""
         self.path = path
-        self.header = f"cnewscls journal 1 {identity}\n".encode()
+        headers = [f"cnewscls journal 1 {identity}\n".encode() for identity in identities]
+        self.header = headers[0]
         self.rows = 0
         self.complete = False
         self._end = len(self.header)
         self._file = path.open("a+b")
         self._file.seek(0)
         found = self._file.read(len(self.header))
-        self._stale = found != self.header
+        self._stale = found not in headers
         for _ in self._records():
             pass
 

@@ -1,6 +1,5 @@
 """All that decides what a job writes. It is small, and travels to a cluster's workers."""
 
-import dataclasses
 import json
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import xxhash
 from cnewscls.formats.reader import open_input
 from cnewscls.formats.source import Source
 from cnewscls.formats.writer import Writer, open_writer
+from cnewscls.settings.fields import stored
 from cnewscls.settings.job import JobOptions
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import ColumnOptions
@@ -21,22 +21,27 @@ from cnewscls.settings.scoring import ColumnOptions
 class Plan:
     labels: tuple[str, ...]
     trained_columns: tuple[str, ...]
-    model_hash: str
+    model_hashes: tuple[str, ...]  # the first is written; work that was done under any of them is recognised
     reading: ReadOptions
     columns: ColumnOptions
     job: JobOptions
 
     @property
-    def predictions_key(self) -> str:
-        """Changes with whatever changes a prediction column; not with workers, device or batch size."""
-        return digest(self.model_hash, self.trained_columns, self.reading, self.columns)
+    def model_hash(self) -> str:
+        return self.model_hashes[0]
 
     @property
-    def output_key(self) -> str:
-        """Changes with whatever changes an output file."""
-        return digest(
-            self.predictions_key, self.job.output_format, self.job.keep_columns, self.job.spreadsheet_safe
-        )
+    def predictions_keys(self) -> list[str]:
+        """These change with whatever changes a prediction column; not with workers, device or batch size."""
+        return [
+            digest(model, self.trained_columns, self.reading, self.columns) for model in self.model_hashes
+        ]
+
+    @property
+    def output_keys(self) -> list[str]:
+        """These change with whatever changes an output file."""
+        writing = (self.job.output_format, self.job.keep_columns, self.job.spreadsheet_safe)
+        return [digest(key, *writing) for key in self.predictions_keys]
 
     def open_input(self, path: str, batch_bytes: int) -> AbstractContextManager[Source]:
         labels, trained = self.labels, self.trained_columns
@@ -50,4 +55,4 @@ class Plan:
 
 
 def digest(*parts: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(parts, default=dataclasses.asdict, sort_keys=True).encode())
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts, default=stored, sort_keys=True).encode())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 import os
 import types
 import typing
@@ -73,6 +74,21 @@ class Settings:
         return cls(**{name: values[name] for name in field_types(cls) if name in values})
 
 
+def stored(value: Any) -> dict[str, Any]:
+    """A dataclass as it is written and hashed: without the fields that are at their defaults.
+
+    So a field may be added without changing any model's hash, or voiding finished work. The fields that the
+    first release always wrote are named in the class's `ALWAYS_STORED`, which must never change.
+    """
+    always = getattr(value, "ALWAYS_STORED", "").split()
+    found = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {
+        field.name: item
+        for field, item in found.items()
+        if field.name in always or field.default is dataclasses.MISSING or item != field.default
+    }
+
+
 def reject_unknown(values: Mapping[str, Any], *classes: type[Settings]) -> None:
     known = [name for cls in classes for name in field_types(cls)]
     for name in values:
@@ -91,6 +107,8 @@ def _checked(field: dataclasses.Field[Any], kind: type, value: Any) -> Any:
         value = float(value)
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
         raise UsageError(f"{name} takes a value of type {kind.__name__}, not {value!r}.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UsageError(f"{name} must be a finite number, not {value}.")
     if choices and value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     if low is not None and not value >= low:

@@ -11,6 +11,8 @@ OUTPUT_FORMATS = ("parquet", "csv", "tsv", "jsonl")
 
 @dataclass(frozen=True)
 class ReadOptions(Settings):
+    ALWAYS_STORED = "format text_columns label_column sheet encoding encoding_errors class_list skip_bad_rows"
+
     format: str | None = setting(None, "The input's format, if its name misleads.", choices=INPUT_FORMATS)
     text_columns: tuple[str, ...] = setting(
         (), "The column with the text. Repeat it to join several.", flag="--text-column", metavar="NAME"
