@@ -1,8 +1,21 @@
 """Expected failures. Each message names the place, the cause and the remedy, in a line or two."""
 
+import re
+
+# A URI's user and password, which may hold a slash that was not escaped; and a signature in its query.
+_SECRET = re.compile(r"(?<=://)[^\s/@:?]*:(?!\d+/)[^\s@?]*@|(?<=[?&]sig=)[^\s&]+")
+
+
+def without_secrets(text: str) -> str:
+    """A location, or a message that names some, as it may be shown or stored."""
+    return _SECRET.sub("", text)
+
 
 class CnewsclsError(Exception):
     """A failure that the user can act on. The command line prints it and exits with 1."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(CnewsclsError):

@@ -1,4 +1,4 @@
-"""The crew that is a Dask cluster, as its client sees it."""
+"""The backend that is a Dask cluster, as its client sees it."""
 
 import logging
 import threading
@@ -16,11 +16,10 @@ from distributed import Client, KilledWorker, LocalCluster, Scheduler
 from distributed.versions import VersionMismatchWarning
 
 from cnewscls.batch import worker
-from cnewscls.batch.crew import Crew
-from cnewscls.batch.labelling import Labeller
-from cnewscls.batch.plan import Plan
-from cnewscls.batch.pool import Pool
+from cnewscls.batch.job import Backend
+from cnewscls.batch.labelling import JobPlan, Labeller
 from cnewscls.errors import DeviceError, UsageError
+from cnewscls.parallel import Pool
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.scoring import RuntimeOptions
 
@@ -33,12 +32,12 @@ PATIENCE_SETTING, PATIENCE = "distributed.scheduler.no-workers-timeout", "60s"
 
 
 @contextmanager
-def on_cluster(model: str, runtime: RuntimeOptions, plan: Plan) -> Iterator[Crew]:
+def on_cluster(model: str, runtime: RuntimeOptions, plan: JobPlan) -> Iterator[Backend]:
     plugin = worker.JobPlugin(model, runtime, plan)
     with ExitStack() as stack:
         address = str(plan.job.scheduler)
         if address == "local":
-            cluster = _local_cluster(plan.job.workers or usable_cores(), worker.usable_cards(model, runtime))
+            cluster = _local_cluster(plan.job.workers or usable_cores(), worker.usable_gpus(model, runtime))
             address = stack.enter_context(cluster).scheduler_address
         client = stack.enter_context(_connect(address))
         _check_versions(client)
@@ -54,16 +53,16 @@ def on_cluster(model: str, runtime: RuntimeOptions, plan: Plan) -> Iterator[Crew
             Pool(client.get_executor(pure=False), max(sum(client.nthreads().values()), 1))
         )
         stack.enter_context(_watching(client, pool, address))
-        yield Crew(
+        yield Backend(
             Labeller(pool, partial(worker.label_batch, job), BATCH_BYTES),
             pool,
             partial(worker.label_file, job),
         )
 
 
-def _local_cluster(cores: int, cards: int) -> LocalCluster:
-    """A process for each card, or else for each core. Every socket, Dask's HTTP ones too, is on loopback."""
-    processes = min(cards, cores) or cores
+def _local_cluster(cores: int, gpus: int) -> LocalCluster:
+    """A process for each GPU, or else for each core. Every socket, Dask's HTTP ones too, is on loopback."""
+    processes = min(gpus, cores) or cores
     return LocalCluster(
         n_workers=processes,
         threads_per_worker=cores // processes,
@@ -134,15 +133,15 @@ def _watching(client: Client, pool: Pool, address: str) -> Iterator[None]:
 def _watch(client: Client, pool: Pool, address: str, done: threading.Event) -> None:
     """Keep the pool as wide as the cluster. Dask would wait for ever on a cluster with no workers."""
     patience = parse_timedelta(dask.config.get(PATIENCE_SETTING, None) or PATIENCE)
-    staffed, warned = time.monotonic(), False
+    last_seen, warned = time.monotonic(), False
     while not done.wait(POLL_SECONDS):
         try:
             threads = sum(client.nthreads().values())
         except Exception:  # which error depends on how far the client has got with closing
             return pool.stop(CancelledError())
         if threads:
-            pool.width, staffed, warned = threads, time.monotonic(), False
-        elif time.monotonic() - staffed > patience:
+            pool.width, last_seen, warned = threads, time.monotonic(), False
+        elif time.monotonic() - last_seen > patience:
             problem = f"The cluster at {address} has had no workers for {patience:g} s."
             return pool.stop(
                 DeviceError(f"{problem} Start some with `dask worker {address}`, and run again.")

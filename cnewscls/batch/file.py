@@ -7,27 +7,25 @@ from itertools import chain
 
 import pyarrow as pa
 
-from cnewscls.batch.guards import fingerprint, hidden_file, is_stream
 from cnewscls.batch.journal import Journal
-from cnewscls.batch.labelling import Labeller
-from cnewscls.batch.ordered import ordered_map, read_ahead
-from cnewscls.batch.plan import Plan, digest
-from cnewscls.batch.tally import Tally
+from cnewscls.batch.labelling import JobPlan, Labeller, digest
+from cnewscls.batch.summary import Statistics
 from cnewscls.errors import InputError, OutputError
-from cnewscls.formats.atomic import replacing
+from cnewscls.formats.atomic import fingerprint, hidden_file, is_stream, replacing
 from cnewscls.formats.location import exists, is_remote
 from cnewscls.formats.source import Source
 from cnewscls.inference.columns import extend_schema, prediction_schema
+from cnewscls.parallel import ordered_map, read_ahead
 
 Rows = tuple[pa.RecordBatch, pa.LargeStringArray]  # the columns to copy, and the texts
 Report = Callable[[int, float | None], None]  # rows just written, and the fraction of the input done
 
 
 def classify_file(
-    input: str, output: str, plan: Plan, labeller: Labeller, overwrite: bool, report: Report
-) -> Tally:
+    input: str, output: str, plan: JobPlan, labeller: Labeller, overwrite: bool, report: Report
+) -> Statistics:
     """Call it under the output's lock. The output appears only when whole; a failure leaves the journal."""
-    tally, reading = Tally(), Tally()
+    statistics, reading = Statistics(), Statistics()
     stamp = fingerprint(input) if not is_stream(input) and exists(input) else None
     with ExitStack() as stack:
         source = stack.enter_context(plan.open_input(input, labeller.batch_bytes))
@@ -48,24 +46,24 @@ def classify_file(
         if stamp:  # a pipe is read on this thread, where Ctrl-C can end the wait for it
             rows = stack.enter_context(closing(read_ahead(rows)))
         with plan.open_writer(sink, output, schema, source) as writer:
-            for batch, predicted in _predicted(rows, added, labeller, journal, tally):
+            for batch, predicted in _predicted(rows, added, labeller, journal, statistics):
                 labeller.pool.check()
                 start = time.perf_counter()
                 writer.write(pa.RecordBatch.from_arrays([*batch.columns, *predicted.columns], schema=schema))
-                tally.spend("write", start)
+                statistics.spend("write", start)
                 read = source.fraction()  # several batches ahead of what is written
-                report(len(batch), read and read * min(tally.rows / reading.rows, 1))
+                report(len(batch), read and read * min(statistics.rows / reading.rows, 1))
             start = time.perf_counter()
-        tally.spend("write", start)  # the last row group
+        statistics.spend("write", start)  # the last row group
 
         if stamp and fingerprint(input) != stamp:
             raise InputError(f"{input} changed while it was being read. Run again once it is complete.")
-        if tally.rows != reading.rows:
-            raise OutputError(f"{input}: {reading.rows:,} rows were read, but {tally.rows:,} labelled.")
+        if statistics.rows != reading.rows:
+            raise OutputError(f"{input}: {reading.rows:,} rows were read, but {statistics.rows:,} labelled.")
         if journal:
             journal.finish()
-    tally.seconds.update(reading.seconds)
-    return tally
+    statistics.seconds.update(reading.seconds)
+    return statistics
 
 
 def _kept_columns(input: str, schema: pa.Schema, wanted: Sequence[str]) -> list[int]:
@@ -80,24 +78,28 @@ def _kept_columns(input: str, schema: pa.Schema, wanted: Sequence[str]) -> list[
     return [index for index, name in enumerate(schema.names) if name in names or not wanted]
 
 
-def _read(source: Source, kept: list[int], tally: Tally) -> Iterator[Rows]:
+def _read(source: Source, kept: list[int], statistics: Statistics) -> Iterator[Rows]:
     start = time.perf_counter()
     for batch in source.batches():
         if len(batch):
             rows = batch.select(kept), source.texts(batch)
-            tally.rows += len(batch)
-            tally.spend("read", start)
+            statistics.rows += len(batch)
+            statistics.spend("read", start)
             yield rows
             start = time.perf_counter()
 
 
 def _predicted(
-    rows: Iterator[Rows], added: pa.Schema, labeller: Labeller, journal: Journal | None, tally: Tally
+    rows: Iterator[Rows],
+    added: pa.Schema,
+    labeller: Labeller,
+    journal: Journal | None,
+    statistics: Statistics,
 ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
     """Input rows beside their predictions: the journal's first, then new ones."""
     rest: list[Rows] = []  # of a batch inside which a record ended; batches differ between devices
     for predicted, counted in journal.replay(added) if journal else ():
-        tally.add(counted)
+        statistics.add(counted)
         while len(predicted) and (batch := rest.pop() if rest else next(rows, None)):
             (kept, texts), count = batch, min(len(batch[1]), len(predicted))
             yield kept.slice(0, count), predicted.slice(0, count)
@@ -106,10 +108,10 @@ def _predicted(
                 rest.append((kept.slice(count), texts.slice(count)))
 
     for kept, pieces in ordered_map(labeller.pool, labeller.label, chain(rest, rows)):
-        predicted, counted = pa.concat_batches([piece for piece, _ in pieces]), Tally()
+        predicted, counted = pa.concat_batches([piece for piece, _ in pieces]), Statistics()
         for _, part in pieces:
             counted.add(part)
         if journal:
             journal.append(predicted, counted)
-        tally.add(counted)
+        statistics.add(counted)
         yield kept, predicted

@@ -1,38 +1,70 @@
-"""`classify`: chooses between one file and many, and between this machine and a cluster."""
+"""`classify`: chooses between one file and many, and between this machine's threads and a cluster."""
 
 import dataclasses
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cnewscls.batch.crew import Crew, on_threads
-from cnewscls.batch.file import classify_file
-from cnewscls.batch.folder import Files, claim, find_inputs, finish, run_tasks
-from cnewscls.batch.guards import locked, refuse_same, remove_leftovers
-from cnewscls.batch.meter import Meter
-from cnewscls.batch.mirror import written_format
-from cnewscls.batch.plan import Plan
-from cnewscls.batch.receipts import SUCCESS
-from cnewscls.batch.summary import summarise, write_summary
-from cnewscls.batch.tally import Tally
+from cnewscls.batch.file import Report, classify_file
+from cnewscls.batch.folder import (
+    SUCCESS,
+    FileTask,
+    claim,
+    find_inputs,
+    finish,
+    run_task,
+    run_tasks,
+    written_format,
+)
+from cnewscls.batch.labelling import JobPlan, Labeller
+from cnewscls.batch.summary import Files, Meter, Statistics, summarise, write_summary
 from cnewscls.bundle import pinned, read_manifest, serving_hashes
 from cnewscls.errors import InputError, UsageError
+from cnewscls.formats.atomic import locked, refuse_same, remove_leftovers
 from cnewscls.formats.location import exists, is_many, is_remote, join
 from cnewscls.formats.writer import output_format
+from cnewscls.parallel import Pool
 from cnewscls.settings.fields import default_model, reject_unknown
 from cnewscls.settings.job import JobOptions
+from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
 
+# Open files share the labelling threads, which so stay busy while one file ends and the next is opened.
+# Each holds batches, so there are few.
+OPEN_FILES = 4
+
+
 logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
-Hire = Callable[[], AbstractContextManager[Crew]]
+
+
+@dataclass(frozen=True)
+class Backend:
+    labeller: Labeller  # takes one file's batches
+    file_pool: Pool  # takes whole files,
+    run_task: Callable[[FileTask], Statistics | None]  # with this function
+
+
+Start = Callable[[], AbstractContextManager[Backend]]
+
+
+@contextmanager
+def on_threads(model: str, runtime: RuntimeOptions, plan: JobPlan, report: Report) -> Iterator[Backend]:
+    workers = plan.job.workers or usable_cores()
+    labeller = Labeller.load(model, runtime, plan, workers)
+    files = min(max(workers, 2), OPEN_FILES)
+    # The labelling pool stops first; the files' threads then give up, and tidy up before they are joined.
+    with ThreadPoolExecutor(files, thread_name_prefix="cnewscls-file") as threads, labeller.pool:
+        yield Backend(labeller, Pool(threads, files), partial(run_task, plan, labeller, report))
 
 
 def classify(
@@ -58,17 +90,17 @@ def classify(
     serving_hashes(folder, manifest, runtime.precision)  # refuses a model that is not exported
     hashes = manifest.model_hashes(runtime.precision)
     reading, columns = ReadOptions.pick(options), ColumnOptions.pick(options)
-    plan = Plan(manifest.labels, manifest.text_columns, hashes, reading, columns, job)
+    plan = JobPlan(manifest.labels, manifest.text_columns, hashes, reading, columns, job)
 
     files, meter = Files(), Meter(progress)
     if job.scheduler:
-        hire: Hire = partial(_on_cluster, folder, runtime, plan)
+        start: Start = partial(_on_cluster, folder, runtime, plan)
     else:
-        hire = partial(on_threads, folder, runtime, plan, meter.count)
-    tally = (_many_files if many else _one_file)(input, output, plan, hire, files, meter)
+        start = partial(on_threads, folder, runtime, plan, meter.count)
+    statistics = (_many_files if many else _one_file)(input, output, plan, start, files, meter)
 
     summary = {"input": input, "output": output, "model": folder}
-    summary |= summarise(tally, files, manifest, runtime.precision, time.perf_counter() - started)
+    summary |= summarise(statistics, files, manifest, runtime.precision, time.perf_counter() - started)
     for warning in summary["warnings"]:
         logger.warning("%s", warning)
     if job.summary:
@@ -82,25 +114,27 @@ def classify(
     return summary
 
 
-def _one_file(input: str, output: str, plan: Plan, hire: Hire, files: Files, meter: Meter) -> Tally:
-    with locked(output), hire() as crew:
+def _one_file(input: str, output: str, plan: JobPlan, start: Start, files: Files, meter: Meter) -> Statistics:
+    with locked(output), start() as backend:
         remove_leftovers(output)
-        tally = classify_file(input, output, plan, crew.labeller, plan.job.overwrite, meter.advance)
+        statistics = classify_file(input, output, plan, backend.labeller, plan.job.overwrite, meter.advance)
     files.done = 1
-    return tally
+    return statistics
 
 
-def _many_files(input: str, output: str, plan: Plan, hire: Hire, files: Files, meter: Meter) -> Tally:
+def _many_files(
+    input: str, output: str, plan: JobPlan, start: Start, files: Files, meter: Meter
+) -> Statistics:
     if plan.job.scheduler:  # its workers have other working folders
         input, output = (path if is_remote(path) else os.path.abspath(path) for path in (input, output))
-    tally, sources = Tally(), find_inputs(input, output, plan.job.output_format)
-    with locked(join(output, SUCCESS)), hire() as crew:
+    statistics, sources = Statistics(), find_inputs(input, output, plan.job.output_format)
+    with locked(join(output, SUCCESS)), start() as backend:
         tasks = claim(output, sources, plan, files)
-        for ended, counted in enumerate(run_tasks(crew.file_pool, crew.run_task, tasks, files), 1):
-            tally.add(counted)
-            meter.end_file(ended, files.total, tally.rows)
+        for ended, counted in enumerate(run_tasks(backend.file_pool, backend.run_task, tasks, files), 1):
+            statistics.add(counted)
+            meter.end_file(ended, files.total, statistics.rows)
         finish(output, files)
-    return tally
+    return statistics
 
 
 def _checked(input: str, output: str, many: bool, job: JobOptions) -> JobOptions:
@@ -120,7 +154,7 @@ def _checked(input: str, output: str, many: bool, job: JobOptions) -> JobOptions
     return dataclasses.replace(job, output_format=output_format(output, job.output_format))
 
 
-def _on_cluster(folder: str, runtime: RuntimeOptions, plan: Plan) -> AbstractContextManager[Crew]:
+def _on_cluster(folder: str, runtime: RuntimeOptions, plan: JobPlan) -> AbstractContextManager[Backend]:
     try:
         from cnewscls.batch.cluster import on_cluster
     except ModuleNotFoundError as error:

@@ -1,8 +1,8 @@
 """The predictions made so far for one output, so that a second run need not make them again.
 
     header   "cnewscls journal 1 <identity>\\n"
-    record   checksum, size | first row, size of the tally, size of the columns unpacked |
-             the tally as JSON | the prediction columns as an Arrow message, in zstd
+    record   checksum, size | first row, size of the statistics, size of the columns unpacked |
+             the statistics as JSON | the prediction columns as an Arrow message, in zstd
 
 Records follow the input's rows without a gap, and one without columns says that the input has ended. Reading
 stops at the first record that is torn or out of place, so nothing needs an fsync: what is lost is done again.
@@ -20,7 +20,7 @@ from typing import Self
 import pyarrow as pa
 import xxhash
 
-from cnewscls.batch.tally import Tally
+from cnewscls.batch.summary import Statistics
 from cnewscls.formats.atomic import writing
 
 logger = logging.getLogger(__name__)
@@ -56,22 +56,22 @@ class Journal:
         if failure is None or self.path.stat().st_size <= len(self.header):
             self.path.unlink()
 
-    def replay(self, schema: pa.Schema) -> Iterator[tuple[pa.RecordBatch, Tally]]:
-        for tally, packed, size in self._records():
-            yield pa.ipc.read_record_batch(pa.decompress(packed, size, "zstd"), schema), tally
+    def replay(self, schema: pa.Schema) -> Iterator[tuple[pa.RecordBatch, Statistics]]:
+        for statistics, packed, size in self._records():
+            yield pa.ipc.read_record_batch(pa.decompress(packed, size, "zstd"), schema), statistics
 
-    def append(self, predicted: pa.RecordBatch, tally: Tally) -> None:
+    def append(self, predicted: pa.RecordBatch, statistics: Statistics) -> None:
         message = predicted.serialize()
-        kept = {name: getattr(tally, name) for name in ("rows", "labels", "statuses", "counts")}
+        kept = {name: getattr(statistics, name) for name in ("rows", "labels", "statuses", "counts")}
         with writing(str(self.path)):
             self._write(json.dumps(kept).encode(), pa.compress(message, "zstd", asbytes=True), len(message))
-        self.rows += tally.rows
+        self.rows += statistics.rows
 
     def finish(self) -> None:
         with writing(str(self.path)):
             self._write(b"", b"", 0)
 
-    def _write(self, tally: bytes, packed: bytes, size: int) -> None:
+    def _write(self, statistics: bytes, packed: bytes, size: int) -> None:
         # A stale journal goes only now, so that a mistyped command which fails at once costs nothing.
         if self._stale:
             if self._file.seek(0, os.SEEK_END) > len(self.header):
@@ -83,12 +83,12 @@ class Journal:
             self._stale = False
         elif self._file.seek(0, os.SEEK_END) > self._end:
             self._file.truncate(self._end)
-        body = _HEAD.pack(self.rows, len(tally), size) + tally + packed
+        body = _HEAD.pack(self.rows, len(statistics), size) + statistics + packed
         self._file.write(_FRAME.pack(xxhash.xxh3_64_intdigest(body), len(body)) + body)
         self._file.flush()
         self._end += _FRAME.size + len(body)
 
-    def _records(self) -> Iterator[tuple[Tally, bytes, int]]:
+    def _records(self) -> Iterator[tuple[Statistics, bytes, int]]:
         """The sound records. Leaves `rows`, `complete` and `_end` as they stand after the last."""
         length = self._file.seek(0, os.SEEK_END)
         self.rows, self._end = 0, self._file.seek(len(self.header))
@@ -103,7 +103,7 @@ class Journal:
             self._end += _FRAME.size + size
             self.complete = not unpacked
             if unpacked:
-                tally = Tally(**json.loads(body[_HEAD.size : _HEAD.size + split]))
-                tally.resumed_rows = tally.rows
-                self.rows += tally.rows
-                yield tally, body[_HEAD.size + split :], unpacked
+                statistics = Statistics(**json.loads(body[_HEAD.size : _HEAD.size + split]))
+                statistics.resumed_rows = statistics.rows
+                self.rows += statistics.rows
+                yield statistics, body[_HEAD.size + split :], unpacked

@@ -1,24 +1,75 @@
-"""The first unit of work: one batch of texts to its prediction columns."""
+"""The first unit of work: one batch of texts to its prediction columns, under the job's plan."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import BinaryIO, Self
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
-from cnewscls.batch.plan import Plan
-from cnewscls.batch.pool import Pool
-from cnewscls.batch.tally import Tally
+from cnewscls.batch.summary import Statistics
 from cnewscls.errors import ModelError
+from cnewscls.formats.reader import open_input
+from cnewscls.formats.source import Source
+from cnewscls.formats.writer import Writer, open_writer
 from cnewscls.inference.columns import prediction_columns
 from cnewscls.inference.scorer import Scorer
 from cnewscls.inference.scores import OK, STATUSES
+from cnewscls.parallel import Pool
+from cnewscls.settings.fields import stored
+from cnewscls.settings.job import JobOptions
+from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
 
-Labelled = tuple[pa.RecordBatch, Tally]
+Labelled = tuple[pa.RecordBatch, Statistics]
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    """All that decides what a job writes. It is small, and travels to a cluster's workers."""
+
+    labels: tuple[str, ...]
+    trained_columns: tuple[str, ...]
+    model_hashes: tuple[str, ...]  # the first is written; work that was done under any of them is recognised
+    reading: ReadOptions
+    columns: ColumnOptions
+    job: JobOptions
+
+    @property
+    def model_hash(self) -> str:
+        return self.model_hashes[0]
+
+    @property
+    def predictions_keys(self) -> list[str]:
+        """These change with whatever changes a prediction column; not with workers, device or batch size."""
+        return [
+            digest(model, self.trained_columns, self.reading, self.columns) for model in self.model_hashes
+        ]
+
+    @property
+    def output_keys(self) -> list[str]:
+        """These change with whatever changes an output file."""
+        writing = (self.job.output_format, self.job.keep_columns, self.job.spreadsheet_safe)
+        return [digest(key, *writing) for key in self.predictions_keys]
+
+    def open_input(self, path: str, batch_bytes: int) -> AbstractContextManager[Source]:
+        labels, trained = self.labels, self.trained_columns
+        return open_input(path, self.reading, labels=labels, trained_columns=trained, batch_bytes=batch_bytes)
+
+    def open_writer(
+        self, sink: BinaryIO, name: str, schema: pa.Schema, source: Source
+    ) -> AbstractContextManager[Writer]:
+        format, safe = self.job.output_format, self.job.spreadsheet_safe
+        return open_writer(sink, name, schema, format=format, source=source, spreadsheet_safe=safe)
+
+
+def digest(*parts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts, default=stored, sort_keys=True).encode())
 
 
 @dataclass(frozen=True)
@@ -30,7 +81,7 @@ class Labeller:
     batch_bytes: int
 
     @classmethod
-    def load(cls, model: str, runtime: RuntimeOptions, plan: Plan, threads: int) -> Self:
+    def load(cls, model: str, runtime: RuntimeOptions, plan: JobPlan, threads: int) -> Self:
         scorer = Scorer.load(model, runtime)
         if scorer.model_hash != plan.model_hash:
             raise ModelError(f"{model} changed while the job was starting. Run again.")
@@ -40,7 +91,7 @@ class Labeller:
 def _label(scorer: Scorer, options: ColumnOptions, texts: pa.LargeStringArray) -> Labelled:
     scores = scorer.score(texts)
     predicted = prediction_columns(scores, scorer.labels, options)
-    return predicted, Tally(
+    return predicted, Statistics(
         rows=len(texts),
         labels=_counted(scorer.labels, scores.best[scores.status == OK]),
         statuses=_counted(STATUSES, scores.status_at(options.min_confidence)),

@@ -6,14 +6,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from cnewscls.batch.guards import is_stream, locked, refuse_same, remove_leftovers
-from cnewscls.batch.meter import Meter
-from cnewscls.batch.ordered import ordered_map, read_ahead
-from cnewscls.batch.pool import Pool
+from cnewscls.batch.summary import Meter
 from cnewscls.errors import UsageError
-from cnewscls.formats.atomic import replacing, writing
+from cnewscls.formats.atomic import is_stream, locked, refuse_same, remove_leftovers, replacing, writing
+from cnewscls.formats.location import named_compression
 from cnewscls.formats.reader import open_input
-from cnewscls.formats.suffixes import named_compression
+from cnewscls.parallel import Pool, ordered_map, read_ahead
 from cnewscls.settings.job import RunOptions
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress

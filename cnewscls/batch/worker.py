@@ -1,23 +1,28 @@
-"""What runs on a Dask worker: a plugin that brings the model, and the two kinds of task."""
+"""What runs on a Dask worker: a plugin that brings the model and claims a GPU, and the two kinds of task."""
 
 import dataclasses
+import itertools
+import os
+import socket
 import tempfile
 import threading
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import quote
 
+import filelock
 import pyarrow as pa
 from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 from distributed.versions import get_package_info
 
 from cnewscls import bundle
-from cnewscls.batch.cards import claim_card, count_cards
 from cnewscls.batch.folder import FileTask, run_task
-from cnewscls.batch.labelling import Labelled, Labeller
-from cnewscls.batch.plan import Plan
-from cnewscls.batch.tally import Tally
+from cnewscls.batch.labelling import JobPlan, Labelled, Labeller
+from cnewscls.batch.summary import Statistics
 from cnewscls.errors import DeviceError, ModelError
+from cnewscls.inference.cuda import find_driver
+from cnewscls.settings.machine import cache_folder
 from cnewscls.settings.scoring import RuntimeOptions
 
 # Those whose objects travel. onnxruntime may differ, since each worker needs the build for its own driver.
@@ -43,7 +48,7 @@ def check_versions(who: str, theirs: dict[str, str | None], clients: dict[str, s
 class JobPlugin(WorkerPlugin):
     """The scheduler hands it once to every worker, present or future. The first task loads its model."""
 
-    def __init__(self, model: str, runtime: RuntimeOptions, plan: Plan) -> None:
+    def __init__(self, model: str, runtime: RuntimeOptions, plan: JobPlan) -> None:
         bundle.verify(
             Path(model), bundle.serving_hashes(model, bundle.read_manifest(model), runtime.precision)
         )
@@ -88,10 +93,10 @@ class JobPlugin(WorkerPlugin):
         return labeller
 
     def _own_runtime(self, folder: str) -> RuntimeOptions:
-        cards = usable_cards(folder, self.runtime)
-        if cards < 2:
+        gpus = usable_gpus(folder, self.runtime)
+        if gpus < 2:
             return self.runtime
-        index, lock = claim_card(cards)
+        index, lock = claim_gpu(gpus)
         self._held.callback(lock.release)
         return dataclasses.replace(self.runtime, device=f"cuda:{index}")
 
@@ -100,21 +105,49 @@ class JobPlugin(WorkerPlugin):
             self._held.close()
 
 
-def usable_cards(model: str, runtime: RuntimeOptions) -> int:
+def usable_gpus(model: str, runtime: RuntimeOptions) -> int:
     """`auto` leaves int8 and n-gram models on the CPU."""
     if runtime.device == "auto" and (runtime.precision == "int8" or not bundle.read_manifest(model).network):
         return 0
-    return count_cards(runtime.device)
+    return count_gpus(runtime.device)
 
 
 def label_batch(job: str, texts: pa.LargeStringArray) -> Labelled:
     return get_worker().plugins[job].labeller().label(texts)  # type: ignore[attr-defined]
 
 
-def label_file(job: str, task: FileTask) -> Tally | None:
+def label_file(job: str, task: FileTask) -> Statistics | None:
     plugin = get_worker().plugins[job]
     assert isinstance(plugin, JobPlugin)
     try:
         return run_task(plugin.plan, plugin.labeller(), lambda rows, fraction: None, task)
     except CancelledError:  # the worker is closing, which is no fault of the file's
         raise Reschedule from None
+
+
+def count_gpus(device: str) -> int:
+    """The gpus that `device` leaves a worker to choose from."""
+    try:
+        return len(find_driver().cards) if device in ("auto", "cuda") else 0
+    except DeviceError:
+        return 0
+
+
+def claim_gpu(gpus: int) -> tuple[int, filelock.BaseFileLock]:
+    """The first GPU with the fewest workers, and a lock that holds it until released or this process dies.
+
+    Cards are told apart by their names in CUDA_VISIBLE_DEVICES, which launchers set for each worker.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",")[:gpus] if visible else [str(index) for index in range(gpus)]
+    folder = cache_folder() / "cards" / socket.gethostname()  # a cluster may share its home folders
+    folder.mkdir(parents=True, exist_ok=True)
+    for slot in itertools.count():
+        for index, name in enumerate(names):
+            lock = filelock.FileLock(folder / f"{quote(name, safe='')}.{slot}.lock", thread_local=False)
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout:
+                continue
+            return index, lock
+    raise AssertionError("unreachable")

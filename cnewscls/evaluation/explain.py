@@ -5,7 +5,7 @@ It asks only the scorer, so it serves every architecture and needs no torch.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from cnewscls.evaluation.phrases import Span, find_phrases
 from cnewscls.formats.arrays import from_strings, widened
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.machine import usable_cores
@@ -24,6 +23,12 @@ MAX_WORDS = 8
 FAINT = 0.1  # a word with less than this share of the first one's weight is not named
 TEXTS_A_CALL = 32
 _CHARACTER = re.compile(r"[A-Za-z0-9]+|\S")
+
+
+Span = tuple[int, int]
+
+LONGEST = 4
+GROWS_ABOVE = 0.4  # of the pair's mean weight, for a neighbour to join it
 
 
 class Reason(NamedTuple):
@@ -104,3 +109,44 @@ def _log_odds(scorer: Scorer, texts: list[str], label: str) -> list[float]:
     column = scorer.labels.index(label)
     others = np.delete(probabilities, column, axis=1).sum(axis=1).clip(tiny)
     return (np.log(probabilities[:, column]) - np.log(others)).tolist()
+
+
+def find_phrases(text: str, weights: Mapping[Span, float]) -> list[Span]:
+    """`weights` are those of single characters, and of runs of letters or digits, which stay as they are.
+
+    A model with no words gets runs of neighbouring characters that all matter to it. Weighing pairs directly
+    would favour those that straddle two words, since blanking one spoils both. The heaviest pair is taken
+    first, wherever it stands, so that a repeated word is cut the same way.
+    """
+    free = {start: weight for (start, end), weight in weights.items() if end == start + 1 and weight > 0}
+    pairs = defaultdict(list)
+    for start in sorted(free):
+        if start + 1 in free:
+            pairs[text[start : start + 2]].append(start)
+    phrases = [(start, end) for start, end in weights if end > start + 1]
+    for places in sorted(pairs.values(), key=lambda places: -min(free[places[0]], free[places[0] + 1])):
+        if starts := [start for start in places if start in free and start + 1 in free]:
+            before, after = _reach(text, starts, free)
+            for start in starts:
+                taken = range(start - before, start + after)
+                if all(at in free for at in taken):  # repeats may overlap, as in 哈哈哈
+                    phrases.append((taken.start, taken.stop))
+                    for at in taken:
+                        del free[at]
+    return phrases + [(start, start + 1) for start in free]
+
+
+def _reach(text: str, starts: list[int], free: Mapping[int, float]) -> tuple[int, int]:
+    """How far a pair's word goes each way from its start: as far as all its uses have one heavy neighbour."""
+    least = GROWS_ABOVE * (free[starts[0]] + free[starts[0] + 1]) / 2
+
+    def joins(offset: int) -> bool:
+        heavy = all(free.get(start + offset, 0) > least for start in starts)
+        return heavy and len({text[start + offset] for start in starts}) == 1
+
+    before, after = 0, 2
+    while before + after < LONGEST and joins(-before - 1):
+        before += 1
+    while before + after < LONGEST and joins(after):
+        after += 1
+    return before, after

@@ -5,10 +5,9 @@ from importlib import resources
 from cnewscls.evaluation import tables
 from cnewscls.evaluation.charts import axis, heat_map, line_chart
 from cnewscls.evaluation.elements import Markup, element
-from cnewscls.evaluation.evaluate import Evaluation
+from cnewscls.evaluation.evaluate import Evaluation, Mistake
 from cnewscls.evaluation.explain import explain
 from cnewscls.evaluation.metrics import Metrics
-from cnewscls.evaluation.scoring import Mistake
 from cnewscls.evaluation.shading import shaded_text
 from cnewscls.inference.scorer import Scorer
 

@@ -1,12 +1,22 @@
-"""Arrow arrays to and from buffers. `pa.array` and `to_numpy` would import pandas, which takes 0.5 s."""
+"""Arrow data as the readers and writers need it: buffers, values as text, and batches of a bounded size.
 
-from collections.abc import Sequence
+Arrays are made from buffers, because `pa.array` and `to_numpy` would import pandas, which takes 0.5 s.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 _OFFSET_TYPES = {pa.string(): "i4", pa.binary(): "i4", pa.large_string(): "i8", pa.large_binary(): "i8"}
 _VIEW_TYPES = (pa.string_view(), pa.binary_view())
+
+
+# Field metadata from the JSON Lines reader, so that values leave as they came.
+HOLDS_JSON = b"cnewscls.holds_json"  # the values are nested or of several types, and are kept as JSON text
+NULL_IS_ABSENT = b"cnewscls.null_is_absent"  # the key was missing from some lines, and never null
 
 
 def from_numpy(values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
@@ -99,3 +109,88 @@ def _flags(bits: pa.Buffer, array: pa.Array) -> np.ndarray:
 
 def _bits(flags: np.ndarray | None) -> pa.Buffer | None:
     return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def marked(field: pa.Field, mark: bytes) -> bool:
+    return mark in (field.metadata or {})
+
+
+def decoded(array: pa.Array) -> pa.Array:
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_spelled)
+
+
+def as_text(field: pa.Field, array: pa.Array) -> pa.LargeStringArray:
+    """Null is "", and a nested value is JSON. Bytes are taken as they are, unchecked."""
+    array = decoded(array)
+    if marked(field, HOLDS_JSON):
+        array = from_strings(
+            [json.loads(text) if text and text[0] == '"' else text for text in array.to_pylist()]
+        )
+    elif not has_offsets(array.type):
+        array = _cast(array)
+    return widened(array.fill_null(_empty(array.type)) if nulls_hide_bytes(array) else array)
+
+
+def _cast(array: pa.Array) -> pa.Array:
+    if array.type == pa.binary_view():
+        return array.cast(pa.large_binary())
+    if array.type.num_fields or isinstance(array.type, pa.BaseExtensionType | pa.FixedSizeBinaryType):
+        spell = to_json if array.type.num_fields else _spelled
+        return from_strings([None if value is None else spell(value) for value in array.to_pylist()])
+    return array.cast(pa.large_string())
+
+
+def _empty(kind: pa.DataType) -> pa.Scalar:
+    return from_strings([""]).cast(kind)[0]
+
+
+def _spelled(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def has_dictionary(schema: pa.Schema) -> bool:
+    return any("dictionary<" in str(kind) for kind in schema.types)
+
+
+def bounded(
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, max_bytes: int, max_rows: int
+) -> Iterator[pa.RecordBatch]:
+    """The same rows. A batch is over `max_bytes`, once decoded, only if it is a single row."""
+    # Joining dictionaries would reorder their values and can overflow their indices.
+    joinable = not has_dictionary(schema)
+    # Rows of a dictionary or view column share bytes, so their buffers' size says too little.
+    flat = joinable and not any("_view" in str(kind) for kind in schema.types)
+    pending: list[pa.RecordBatch] = []
+    size = rows = 0
+    for batch in batches:
+        whole = batch.get_total_buffer_size()
+        fits = flat and whole <= max_bytes and 0 < len(batch) <= max_rows
+        for piece, piece_size in [(batch, whole)] if fits else _pieces(batch, max_bytes, max_rows):
+            if pending and not (
+                joinable and size + piece_size <= max_bytes and rows + len(piece) <= max_rows
+            ):
+                yield _joined(pending)
+                pending, size, rows = [], 0, 0
+            pending.append(piece)
+            size, rows = size + piece_size, rows + len(piece)
+    if pending:
+        yield _joined(pending)
+
+
+def _pieces(batch: pa.RecordBatch, max_bytes: int, max_rows: int) -> Iterator[tuple[pa.RecordBatch, int]]:
+    sizes = sum(map(row_bytes, batch.columns), np.zeros(len(batch), np.int64))
+    ends = np.concatenate([[0], np.cumsum(sizes)])
+    start = 0
+    while start < len(batch):
+        fitting = int(np.searchsorted(ends, ends[start] + max_bytes, "right")) - 1
+        stop = min(max(fitting, start + 1), start + max_rows)
+        yield batch.slice(start, stop - start), int(ends[stop] - ends[start])
+        start = stop
+
+
+def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)

@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from cnewscls.formats.decoding import MAX_LINE_BYTES, Text
 from cnewscls.formats.source import Request, Source
+from cnewscls.formats.streams import MAX_LINE_BYTES, Text
 from cnewscls.formats.tables import HEADER_ROWS, LONE_CR, Row, filled, find_header, likely_header, read_table
 
 # How far an open quote is followed over lines. The csv module holds four bytes a character.

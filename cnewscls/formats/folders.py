@@ -8,13 +8,10 @@ import pyarrow as pa
 
 from cnewscls.errors import InputError
 from cnewscls.formats.arrays import from_strings
-from cnewscls.formats.classes import FASTTEXT_PREFIX
-from cnewscls.formats.decoding import Text
-from cnewscls.formats.lines import looks_labelled
-from cnewscls.formats.location import join
+from cnewscls.formats.lines import FASTTEXT_PREFIX, looks_labelled
+from cnewscls.formats.location import join, named_format
 from cnewscls.formats.source import Part, Request, Source, string_schema
-from cnewscls.formats.streams import Stream
-from cnewscls.formats.suffixes import named_format
+from cnewscls.formats.streams import Stream, Text
 from cnewscls.formats.tables import grouped
 
 log = logging.getLogger(__name__)

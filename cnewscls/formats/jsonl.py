@@ -10,11 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import InputError
-from cnewscls.formats.arrays import from_bytes, from_numpy, from_strings
-from cnewscls.formats.decoding import Text
+from cnewscls.formats.arrays import (
+    HOLDS_JSON,
+    NULL_IS_ABSENT,
+    from_bytes,
+    from_numpy,
+    from_strings,
+    marked,
+    to_json,
+)
 from cnewscls.formats.source import Part, Request, Source, check_width
+from cnewscls.formats.streams import Text
 from cnewscls.formats.tables import empty_source, grouped
-from cnewscls.formats.values import HOLDS_JSON, NULL_IS_ABSENT, marked, to_json
 
 _TYPES = [
     ({"str"}, pa.string()),

@@ -12,12 +12,17 @@ import pyarrow.compute as pc
 from cnewscls.errors import InputError
 from cnewscls.formats import folders
 from cnewscls.formats.arrays import from_numpy, from_strings, to_numpy
-from cnewscls.formats.classes import CLASS_FILE, FASTTEXT_PREFIX, find_class_list, read_class_list, tidy_label
-from cnewscls.formats.columns import LABEL_NAMES, find_column, join_text, missing_column
-from cnewscls.formats.lines import MAX_LABEL_CHARS
+from cnewscls.formats.lines import (
+    CLASS_FILE,
+    FASTTEXT_PREFIX,
+    MAX_LABEL_CHARS,
+    find_class_list,
+    read_class_list,
+    tidy_label,
+)
 from cnewscls.formats.location import is_many, join, list_files
 from cnewscls.formats.reader import open_source
-from cnewscls.formats.source import Part, Request, Source
+from cnewscls.formats.source import LABEL_NAMES, Part, Request, Source, find_column, join_text, missing_column
 from cnewscls.settings.reading import ReadOptions
 
 log = logging.getLogger(__name__)

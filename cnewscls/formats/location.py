@@ -1,11 +1,11 @@
-"""Where data lies: a local path, "-" for a standard stream, or a pyarrow file-system URI."""
+"""Where data lies, and what its name says: a local path, "-" for a standard stream, or a file-system URI."""
 
 import functools
 import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -16,6 +16,17 @@ from cnewscls.errors import InputError, UsageError
 STREAM = "-"
 _URI = re.compile(r"([A-Za-z][\w+.-]+://[^/?]*)([^?]*)(.*)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
+
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
+_FORMATS = {
+    "parquet": (".parquet", ".pq", ".parq"),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "xlsx": (".xlsx", ".xlsm", ".xls"),
+    "lines": (".txt",),
+}
 
 
 def is_remote(location: str) -> bool:
@@ -132,3 +143,20 @@ def _matches(names: list[str], pattern: list[str]) -> bool:
     if pattern[0] == "**":
         return _matches(names, pattern[1:]) or _matches(names[1:], pattern)
     return fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])
+
+
+def named_compression(name: str) -> str | None:
+    return COMPRESSIONS.get("".join(suffixes(name)[-1:]))
+
+
+def named_format(name: str) -> str | None:
+    last = "".join([suffix for suffix in suffixes(name) if suffix not in COMPRESSIONS][-1:])
+    return next((format for format, known in _FORMATS.items() if last in known), None)
+
+
+def real_path(location: str) -> PurePosixPath:
+    """One spelling for all the ways to name a place."""
+    filesystem, path = resolve(location)
+    if is_remote(location) and filesystem.type_name != "local":
+        return PurePosixPath(f"{filesystem.type_name}:", path)
+    return PurePosixPath(Path(path).resolve().as_posix())

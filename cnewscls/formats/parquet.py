@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cnewscls.errors import InputError, OutputError
-from cnewscls.formats.batching import bounded, has_dictionary
+from cnewscls.formats.arrays import bounded, has_dictionary
 from cnewscls.formats.source import Part, Request, Source
 from cnewscls.formats.streams import Stream
 

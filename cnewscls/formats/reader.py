@@ -10,11 +10,18 @@ import pyarrow as pa
 from cnewscls.errors import InputError, UsageError
 from cnewscls.formats import delimited, excel, jsonl, lines, parquet
 from cnewscls.formats.arrays import is_utf8
-from cnewscls.formats.columns import choose_text_columns, column_text, is_valid
-from cnewscls.formats.decoding import Text
-from cnewscls.formats.source import BATCH_BYTES, BATCH_ROWS, Part, Request, Source
-from cnewscls.formats.streams import Stream
-from cnewscls.formats.suffixes import named_format
+from cnewscls.formats.location import named_format
+from cnewscls.formats.source import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Part,
+    Request,
+    Source,
+    choose_text_columns,
+    column_text,
+    is_valid,
+)
+from cnewscls.formats.streams import Stream, Text
 from cnewscls.settings.reading import ReadOptions
 
 log = logging.getLogger(__name__)

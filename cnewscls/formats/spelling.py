@@ -8,8 +8,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cnewscls.formats.arrays import contents, from_strings, is_utf8, text_scalar, widened
-from cnewscls.formats.values import HOLDS_JSON, NULL_IS_ABSENT, as_text, decoded, marked, to_json
+from cnewscls.formats.arrays import (
+    HOLDS_JSON,
+    NULL_IS_ABSENT,
+    as_text,
+    contents,
+    decoded,
+    from_strings,
+    is_utf8,
+    marked,
+    text_scalar,
+    to_json,
+    widened,
+)
 
 _FORMULA = r"^([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"

@@ -10,8 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.formats.arrays import from_bytes
-from cnewscls.formats.columns import LABEL_NAMES, find_text_columns
-from cnewscls.formats.source import Part, Request, Source, check_width, string_schema
+from cnewscls.formats.source import (
+    LABEL_NAMES,
+    Part,
+    Request,
+    Source,
+    check_width,
+    find_text_columns,
+    string_schema,
+)
 
 log = logging.getLogger(__name__)
 

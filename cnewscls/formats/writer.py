@@ -11,9 +11,8 @@ import pyarrow as pa
 from cnewscls.errors import UsageError
 from cnewscls.formats import parquet
 from cnewscls.formats.atomic import writing
-from cnewscls.formats.location import STREAM
+from cnewscls.formats.location import STREAM, named_compression, named_format
 from cnewscls.formats.source import Source
-from cnewscls.formats.suffixes import named_compression, named_format
 from cnewscls.settings.reading import OUTPUT_FORMATS
 
 

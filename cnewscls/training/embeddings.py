@@ -9,8 +9,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.utils.extmath import randomized_svd
 
 from cnewscls.errors import InputError
-from cnewscls.formats.decoding import Text, detect_encoding
-from cnewscls.formats.streams import Stream
+from cnewscls.formats.streams import Stream, Text, detect_encoding
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.text.ngrams import NgramModel, term_weights
 from cnewscls.text.rows import Ids, offsets_of

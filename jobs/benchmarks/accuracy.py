@@ -16,7 +16,7 @@ from scipy.stats import binomtest
 
 from cnewscls import Classifier
 from cnewscls.bundle import read_manifest
-from cnewscls.evaluation.comparison import mcnemar
+from cnewscls.evaluation.metrics import mcnemar
 
 
 def right_rows(data: Path, name: str, system: str) -> np.ndarray:

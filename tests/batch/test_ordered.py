@@ -3,8 +3,7 @@ import threading
 import pyarrow as pa
 import pytest
 
-from cnewscls.batch.ordered import SMALLEST_PIECE, ordered_map
-from cnewscls.batch.pool import Pool
+from cnewscls.parallel import SMALLEST_PIECE, Pool, ordered_map
 
 
 def batches(count, rows=3, width=1):

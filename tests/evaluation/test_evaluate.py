@@ -7,7 +7,7 @@ import pytest
 
 import cnewscls
 from cnewscls.bundle import read_manifest
-from cnewscls.evaluation.scoring import MISTAKES, score_batches
+from cnewscls.evaluation.evaluate import MISTAKES, score_batches
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import silent
 from cnewscls.text.utf8 import from_buffers

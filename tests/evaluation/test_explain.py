@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import cnewscls
-from cnewscls.evaluation.explain import blanked, explain, text_array
-from cnewscls.evaluation.phrases import find_phrases
+from cnewscls.evaluation.explain import blanked, explain, find_phrases, text_array
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.scoring import RuntimeOptions
 from tests.conftest import read_sample

@@ -5,10 +5,7 @@ import pytest
 from scipy.stats import binomtest
 from sklearn import metrics as reference
 
-from cnewscls.evaluation.answers import Answers, top_label
-from cnewscls.evaluation.comparison import compare, mcnemar
-from cnewscls.evaluation.confidence import interval, threshold_for
-from cnewscls.evaluation.metrics import measure
+from cnewscls.evaluation.metrics import Answers, compare, interval, mcnemar, measure, threshold_for, top_label
 
 LABELS = ["体育", "财经", "科技"]
 

@@ -7,8 +7,8 @@ from selectolax.lexbor import LexborHTMLParser
 import cnewscls
 from cnewscls.bundle import read_manifest
 from cnewscls.evaluation.charts import axis
+from cnewscls.evaluation.evaluate import MISTAKES
 from cnewscls.evaluation.explain import Explanation, Reason
-from cnewscls.evaluation.scoring import MISTAKES
 from cnewscls.evaluation.shading import shaded_text
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from cnewscls.errors import InputError, UsageError
-from cnewscls.formats import decoding
+from cnewscls.formats import streams
 from cnewscls.formats.reader import open_input
 from cnewscls.formats.streams import HEAD_BYTES
 from cnewscls.settings.reading import ReadOptions
@@ -38,7 +38,7 @@ def test_common_encodings_need_no_flag(save, read, encoding, copies):
 def test_a_single_headline_shows_its_encoding(sample_rows):
     for _, text in sample_rows[::10]:
         for encoding in ("utf_8", "gb18030", "utf_16"):
-            assert decoding.detect_encoding(text[:20].encode(encoding)) == encoding
+            assert streams.detect_encoding(text[:20].encode(encoding)) == encoding
 
 
 def test_a_page_s_own_charset_tag_is_not_believed(save, read):

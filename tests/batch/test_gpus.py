@@ -1,20 +1,20 @@
-from cnewscls.batch import cards
+from cnewscls.batch import worker
 
 
 def test_workers_take_free_cards_first_and_share_evenly_after(tmp_path, monkeypatch):
-    monkeypatch.setattr(cards, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(worker, "cache_folder", lambda: tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    claims = [cards.claim_card(3) for _ in range(5)]
+    claims = [worker.claim_gpu(3) for _ in range(5)]
     assert [index for index, _ in claims] == [0, 1, 2, 0, 1]
     claims[1][1].release()
-    assert cards.claim_card(3)[0] == 1
+    assert worker.claim_gpu(3)[0] == 1
 
 
 def test_a_launchers_order_of_cards_is_followed(tmp_path, monkeypatch):
-    """dask-cuda shows every worker all the cards, with its own first."""
-    monkeypatch.setattr(cards, "cache_folder", lambda: tmp_path)
+    """dask-cuda shows every worker all the gpus, with its own first."""
+    monkeypatch.setattr(worker, "cache_folder", lambda: tmp_path)
     claims = []
     for visible in ("0,1,2", "1,2,0", "2,0,1"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        claims.append(cards.claim_card(3))
+        claims.append(worker.claim_gpu(3))
     assert [index for index, _ in claims] == [0, 0, 0]
