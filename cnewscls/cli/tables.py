@@ -28,9 +28,9 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def print_metrics(metrics: dict[str, Any]) -> None:
     print_table(tables.class_table(metrics))
-    click.echo("\nConfusion matrix (a row for each true class, a column for each answer):")
-    names, counts = tables.confusion_rows(metrics)
-    print_table([["", *names], *([name, *map(str, row)] for name, row in counts.items())])
+    if note := tables.class_note(metrics):
+        click.echo(note)
+    _print_confusion(metrics)
     interval = tables.between(metrics["accuracy_interval"])
     click.echo(
         f"\nAccuracy {metrics['accuracy']:.2%} (95% interval {interval}), rows {metrics['rows']:,}.\n"
@@ -38,3 +38,14 @@ def print_metrics(metrics: dict[str, Any]) -> None:
     )
     for note in tables.caveats(metrics):
         click.echo(printable(note))
+
+
+def _print_confusion(metrics: dict[str, Any]) -> None:
+    if tables.fits_matrix(metrics):
+        caption = "Confusion matrix (a row for each true class, a column for each answer):"
+        names, counts = tables.confusion_rows(metrics)
+        table = [["", *names], *([name, *map(str, row)] for name, row in counts.items())]
+    else:
+        caption, table = tables.confused_pairs(metrics)
+    click.echo(f"\n{caption}")
+    print_table(table)

@@ -1,14 +1,11 @@
-"""The report's figures, as inline SVG and HTML. The browser draws the text, with its own Chinese fonts."""
+"""The geometry of the report's line charts. report.html draws them as inline SVG."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
-from cnewscls.evaluation.elements import Markup, element
-
-WIDTH, HEIGHT = 460, 250
-LEFT, RIGHT, TOP, BOTTOM = 52, 16, 12, 44
 MOST_STEPS = 5
 
 Points = Sequence[tuple[float, float]]
@@ -39,70 +36,42 @@ def axis(title: str, values: Sequence[float], *, percent: bool = False, finest: 
     return Axis(title, [step * tick for tick in range(first, last + 1)], percent)
 
 
-def line_chart(
-    title: str, x: Axis, y: Axis, lines: Mapping[str, Points], guide: Points = (), rows: Sequence[int] = ()
-) -> Markup:
-    """`guide` is drawn dashed, behind the lines. `rows` says how many stand behind each point of a line."""
-    shapes = [*_grid(x, y), element("polyline", points=_path(x, y, guide), class_="guide")]
-    keys = []
-    for number, (name, line) in enumerate(lines.items()):
-        points = [point for point in line if math.isfinite(point[1])]
-        dots = [_dot(x, y, point, count) for point, count in zip_longest(points, rows)]
-        shapes.append(
-            element("g", element("polyline", points=_path(x, y, points)), *dots, class_=f"line{number}")
-        )
-        keys.append(element("span", name, class_=f"key line{number}"))
-    drawing = element("svg", *shapes, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=title)
-    return element("figure", element("figcaption", title, *(keys if len(keys) > 1 else [])), drawing)
+class Dot(NamedTuple):
+    across: float
+    down: float
+    radius: float
+    tip: str
 
 
-def heat_map(columns: Sequence[str], rows: Mapping[str, Sequence[int]]) -> Markup:
-    """A cell's shade is its share of its row. The square root keeps a few mistakes visible."""
-    header = element("tr", element("td"), *(element("th", name) for name in columns))
-    body = []
-    for name, counts in rows.items():
-        cells = [
-            element(
-                "td",
-                f"{count:,}",
-                class_=("right" if column == name else "wrong") + " dark" * (count > 0.4 * sum(counts)),
-                style=f"--shade:{math.sqrt(count / sum(counts)):.2f}",
-                title=f"{name} → {column}: {count / sum(counts):.1%}",
-            )
-            if count
-            else element("td")
-            for column, count in zip(columns, counts, strict=True)
-        ]
-        body.append(element("tr", element("th", name), *cells))
-    return element("div", element("table", header, *body, class_="heat"), class_="scroll")
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    lines: Mapping[str, Points]
+    guide: Points = ()  # drawn dashed, behind the lines
+    rows: Sequence[int] = ()  # how many stand behind each point of a line
+
+    width, height = 460, 250
+    left, right, top, bottom = 52, 444, 12, 206  # the edges of the plotted area
+
+    def across(self, value: float) -> float:
+        return round(self.left + self.x.share(value) * (self.right - self.left), 1)
+
+    def down(self, value: float) -> float:
+        return round(self.bottom - self.y.share(value) * (self.bottom - self.top), 1)
+
+    def path(self, points: Points) -> str:
+        return " ".join(f"{self.across(x)},{self.down(y)}" for x, y in _finite(points))
+
+    def dots(self, points: Points) -> Iterator[Dot]:
+        for (x, y), rows in zip_longest(_finite(points), self.rows):
+            tip = f"{self.x.title} {self.x.name(round(x, 4))}, {self.y.title} {self.y.name(round(y, 4))}"
+            if rows:
+                tip += f", Rows {rows:,}"
+            radius = min(2 + 2 * math.log10(rows), self.top) if rows else 3
+            yield Dot(self.across(x), self.down(y), round(radius, 1), tip)
 
 
-def _place(x: Axis, y: Axis, point: tuple[float, float]) -> tuple[float, float]:
-    across = LEFT + x.share(point[0]) * (WIDTH - LEFT - RIGHT)
-    down = HEIGHT - BOTTOM - y.share(point[1]) * (HEIGHT - TOP - BOTTOM)
-    return round(across, 1), round(down, 1)
-
-
-def _path(x: Axis, y: Axis, points: Points) -> str:
-    return " ".join("{},{}".format(*_place(x, y, point)) for point in points)
-
-
-def _dot(x: Axis, y: Axis, point: tuple[float, float], rows: int | None) -> Markup:
-    across, down = _place(x, y, point)
-    tip = f"{x.title} {x.name(round(point[0], 4))}, {y.title} {y.name(round(point[1], 4))}"
-    if rows:
-        tip += f", Rows {rows:,}"
-    radius = min(2 + 2 * math.log10(rows), TOP) if rows else 3
-    return element("circle", element("title", tip), cx=across, cy=down, r=round(radius, 1))
-
-
-def _grid(x: Axis, y: Axis) -> list[Markup]:
-    shapes = [element("text", x.title, x=(LEFT + WIDTH - RIGHT) / 2, y=HEIGHT - 4, text_anchor="middle")]
-    for tick in x.ticks:
-        across, down = _place(x, y, (tick, y.ticks[0]))
-        shapes.append(element("text", x.name(tick), x=across, y=down + 18, text_anchor="middle"))
-    for tick in y.ticks:
-        across, down = _place(x, y, (x.ticks[0], tick))
-        shapes.append(element("line", x1=across, x2=WIDTH - RIGHT, y1=down, y2=down))
-        shapes.append(element("text", y.name(tick), x=across - 8, y=down + 4, text_anchor="end"))
-    return shapes
+def _finite(points: Points) -> Points:
+    return [point for point in points if math.isfinite(point[1])]

@@ -1,96 +1,96 @@
-"""An evaluation as one HTML page, with no script and nothing to fetch."""
+"""An evaluation as one HTML page, with no script and nothing to fetch. report.html is its template."""
 
-from importlib import resources
+import math
+from collections.abc import Iterator
+
+import jinja2
 
 from cnewscls.evaluation import tables
-from cnewscls.evaluation.charts import axis, heat_map, line_chart
-from cnewscls.evaluation.elements import Markup, element
-from cnewscls.evaluation.evaluate import Evaluation, Mistake
-from cnewscls.evaluation.explain import explain
+from cnewscls.evaluation.charts import Chart, axis
+from cnewscls.evaluation.evaluate import Evaluation
+from cnewscls.evaluation.explain import Explanation, Reason, explain
 from cnewscls.evaluation.metrics import Metrics
-from cnewscls.evaluation.shading import shaded_text
 from cnewscls.inference.scorer import Scorer
 
-HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-)
+OPENING = 80  # characters of a mistaken text that are always shown
+CONTEXT = 16  # and on each side of a word's first use
 
 
 def render_report(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
-    metrics = evaluation.metrics
-    title = f"Evaluation on {data}"
-    about = f"{scorer.manifest.architecture} · {len(scorer.labels)} classes · model {scorer.model_hash[:12]}"
-    sections = [
-        element("header", element("h1", title), element("p", about)),
-        *_summary(metrics),
-        _pair(
-            _section("Classes", _table(tables.class_table(metrics))),
-            _section(
-                "Confusion",
-                heat_map(*tables.confusion_rows(metrics)),
-                note="True classes down, answers across.",
-            ),
-        ),
-        *_groups(metrics),
-        _confidence(metrics),
-        *_training(scorer.manifest.history),
-        _mistakes(evaluation.mistakes, scorer),
-    ]
-    style = Markup(resources.files(__package__).joinpath("report.css").read_text("utf-8"))
-    head = element("head", HEAD, element("title", title), element("style", style))
-    return "<!doctype html>\n" + element("html", head, element("body", *sections), lang="en") + "\n"
-
-
-def _summary(metrics: Metrics) -> list[Markup]:
-    figures = (
-        (
-            "Accuracy",
-            tables.percent(metrics["accuracy"]),
-            f"95% interval {tables.between(metrics['accuracy_interval'])}",
-        ),
-        ("Macro F1", tables.percent(metrics["macro_f1"]), "Each class counts the same"),
-        ("Calibration error", tables.percent(metrics["ece"]), "Confidence against accuracy"),
-        ("Rows", f"{metrics['rows']:,}", f"{round(metrics['rows'] * (1 - metrics['accuracy'])):,} wrong"),
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("cnewscls", "evaluation"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
-    tiles = [
-        element("div", element("span", name), element("b", value), element("small", detail))
-        for name, value, detail in figures
-    ]
-    notes = ([tables.verdict(metrics)] if "against" in metrics else []) + tables.caveats(metrics)
-    return [element("div", *tiles, class_="tiles"), *(element("p", note, class_="notice") for note in notes)]
+    environment.filters |= {"percent": tables.percent, "thousands": "{:,}".format, "sqrt": math.sqrt}
+    return environment.get_template("report.html").render(
+        data=data,
+        scorer=scorer,
+        metrics=evaluation.metrics,
+        tables=tables,
+        excerpt=excerpt,
+        confidence_charts=_confidence_charts(evaluation.metrics),
+        training_charts=_training_charts(scorer.manifest.history),
+        mistakes=[(wrong, explain(scorer, wrong.text, wrong.predicted)) for wrong in evaluation.mistakes],
+    )
 
 
-def _groups(metrics: Metrics) -> list[Markup]:
-    if "by" not in metrics:
-        return []
-    return [_section(f"By {metrics['by']['column']}", _table(tables.group_table(metrics["by"])))]
+def excerpt(explanation: Explanation) -> Iterator[tuple[str, Reason | None]]:
+    """The text's opening and the places where each word first stands, in pieces. A word has its reason."""
+    text = explanation.text
+    marks = sorted((span, reason) for reason in explanation.reasons for span in reason.spans)
+    shown = 0
+    for start, end in _passages(explanation):
+        if start > shown:
+            yield " … ", None
+        shown = start
+        for (left, right), reason in marks:
+            if start <= left and right <= end:
+                yield text[shown:left], None
+                yield reason.word, reason
+                shown = right
+        yield text[shown:end], None
+        shown = end
+    if shown < len(text):
+        yield " …", None
 
 
-def _confidence(metrics: Metrics) -> Markup:
+def _passages(explanation: Explanation) -> list[tuple[int, int]]:
+    passages = [(0, OPENING)]
+    for left, right in sorted(reason.spans[0] for reason in explanation.reasons):
+        start, end = passages[-1]
+        if left - CONTEXT <= end + CONTEXT:
+            passages[-1] = (start, max(end, right + CONTEXT))
+        else:
+            passages.append((left - CONTEXT, right + CONTEXT))
+    return passages
+
+
+def _confidence_charts(metrics: Metrics) -> list[Chart]:
     bins = [(part["confidence"], part["accuracy"]) for part in metrics["calibration"]]
     kept = [(part["coverage"], part["accuracy"]) for part in metrics["coverage"] if part["rows"]]
-    calibration = line_chart(
-        "Calibration (a larger dot has more rows)",
-        axis("Confidence", [0, 1], percent=True),
-        axis("Accuracy", [0, 1], percent=True),
-        {"Model": bins},
-        guide=[(0, 0), (1, 1)],
-        rows=[part["rows"] for part in metrics["calibration"]],
-    )
-    coverage = line_chart(
-        "Accuracy of the rows above a threshold",
-        axis("Coverage", [1, *(share for share, _ in kept)], percent=True),
-        axis("Accuracy", [1, *(accuracy for _, accuracy in kept)], percent=True),
-        {"Model": kept},
-    )
-    thresholds = element("details", element("summary", "Thresholds"), _table(tables.coverage_table(metrics)))
-    return _section(
-        "Confidence", _pair(calibration, coverage), thresholds, note=tables.target_advice(metrics["target"])
-    )
+    return [
+        Chart(
+            "Calibration (a larger dot has more rows)",
+            axis("Confidence", [0, 1], percent=True),
+            axis("Accuracy", [0, 1], percent=True),
+            {"Model": bins},
+            guide=[(0, 0), (1, 1)],
+            rows=[part["rows"] for part in metrics["calibration"]],
+        ),
+        Chart(
+            "Accuracy of the rows above a threshold",
+            axis("Coverage", [1, *(share for share, _ in kept)], percent=True),
+            axis("Accuracy", [1, *(accuracy for _, accuracy in kept)], percent=True),
+            {"Model": kept},
+        ),
+    ]
 
 
-def _training(history: list[dict[str, float]]) -> list[Markup]:
+def _training_charts(history: list[dict[str, float]]) -> list[Chart]:
     if not history:
         return []
     epoch, train, validation, accuracy = (
@@ -101,46 +101,12 @@ def _training(history: list[dict[str, float]]) -> list[Markup]:
         "Training": list(zip(epoch, train, strict=True)),
         "Validation": list(zip(epoch, validation, strict=True)),
     }
-    charts = (
-        line_chart("Loss", epochs, axis("Loss", [0, *train, *validation]), losses),
-        line_chart(
+    return [
+        Chart("Loss", epochs, axis("Loss", [0, *train, *validation]), losses),
+        Chart(
             "Validation accuracy",
             epochs,
             axis("Accuracy", accuracy, percent=True),
             {"Validation": list(zip(epoch, accuracy, strict=True))},
         ),
-    )
-    return [_section("Training", _pair(*charts))]
-
-
-def _mistakes(mistakes: list[Mistake], scorer: Scorer) -> Markup:
-    items = [
-        element(
-            "article",
-            element(
-                "h3",
-                element("span", mistake.label, class_="label right"),
-                " taken for ",
-                element("span", mistake.predicted, class_="label wrong"),
-                element("small", f"confidence {mistake.confidence:.1%} · row {mistake.row}"),
-            ),
-            shaded_text(explain(scorer, mistake.text, mistake.predicted)),
-        )
-        for mistake in mistakes
     ]
-    note = "The darker a word, the more the answer rests on it." if items else "No scored row is wrong."
-    return _section("Most confident mistakes", *items, note=note)
-
-
-def _section(title: str, *content: Markup, note: str = "") -> Markup:
-    return element("section", element("h2", title), element("p", note, class_="note"), *content)
-
-
-def _pair(*halves: Markup) -> Markup:
-    return element("div", *halves, class_="pair")
-
-
-def _table(rows: tables.Table) -> Markup:
-    header = element("tr", *(element("th", cell) for cell in rows[0]))
-    body = (element("tr", *(element("td", cell) for cell in row)) for row in rows[1:])
-    return element("div", element("table", header, *body, class_="figures"), class_="scroll")

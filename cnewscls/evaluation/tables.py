@@ -4,6 +4,9 @@ from cnewscls.evaluation.metrics import Metrics
 
 Table = list[list[str]]
 MOST_NAMED = 10
+MOST_CLASSES = 60  # in the table of scores
+MOST_IN_MATRIX = 20
+MOST_PAIRS = 20
 
 
 def percent(share: float | None) -> str:
@@ -15,6 +18,10 @@ def between(bounds: list[float]) -> str:
 
 
 def class_table(metrics: Metrics) -> Table:
+    """Every class or, where there are too many, those with the lowest F1."""
+    classes = list(metrics["per_class"].items())
+    if len(classes) > MOST_CLASSES:
+        classes.sort(key=lambda item: (not item[1]["support"], item[1]["f1"], -item[1]["support"]))
     return [["Class", "Precision", "Recall", "F1", "Rows"]] + [
         [
             name,
@@ -23,8 +30,20 @@ def class_table(metrics: Metrics) -> Table:
             percent(scores["f1"] if scores["support"] else None),
             f"{scores['support']:,}",
         ]
-        for name, scores in metrics["per_class"].items()
+        for name, scores in classes[:MOST_CLASSES]
     ]
+
+
+def class_note(metrics: Metrics) -> str:
+    """What `class_table` leaves out, if anything."""
+    count = len(metrics["per_class"])
+    if count <= MOST_CLASSES:
+        return ""
+    return f"The {MOST_CLASSES} of {count:,} classes with the lowest F1. `evaluate --json` gives them all."
+
+
+def fits_matrix(metrics: Metrics) -> bool:
+    return len(metrics["per_class"]) <= MOST_IN_MATRIX
 
 
 def confusion_rows(metrics: Metrics) -> tuple[list[str], dict[str, list[int]]]:
@@ -33,6 +52,26 @@ def confusion_rows(metrics: Metrics) -> tuple[list[str], dict[str, list[int]]]:
     rows = zip(confusion["actual"], confusion["counts"], confusion["unscored"], strict=True)
     counts = {name: row + [left] * unscored for name, row, left in rows if left or any(row)}
     return confusion["predicted"] + ["(unscored)"] * unscored, counts
+
+
+def confused_pairs(metrics: Metrics) -> tuple[str, Table]:
+    """A caption and a table of the commonest mistakes, in place of a matrix. With none, no table."""
+    answers, rows = confusion_rows(metrics)
+    pairs = [
+        (count, name, answer)
+        for name, counts in rows.items()
+        for answer, count in zip(answers, counts, strict=True)
+        if count and answer != name
+    ]
+    if not pairs:
+        return "No class was taken for another.", []
+    shown = sorted(pairs, key=lambda pair: -pair[0])[:MOST_PAIRS]
+    covered, wrong = (sum(count for count, _, _ in part) for part in (shown, pairs))
+    return (
+        f"The most confused pairs of classes, with {covered:,} of the {_rows(wrong)} labelled wrongly.",
+        [["True class", "Taken for", "Rows", "Share of class"]]
+        + [[name, answer, f"{count:,}", percent(count / sum(rows[name]))] for count, name, answer in shown],
+    )
 
 
 def coverage_table(metrics: Metrics) -> Table:

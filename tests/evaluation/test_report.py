@@ -9,7 +9,7 @@ from cnewscls.bundle import read_manifest
 from cnewscls.evaluation.charts import axis
 from cnewscls.evaluation.evaluate import MISTAKES
 from cnewscls.evaluation.explain import Explanation, Reason
-from cnewscls.evaluation.shading import shaded_text
+from cnewscls.evaluation.report import excerpt
 
 
 @pytest.fixture
@@ -63,9 +63,19 @@ def test_users_text_stays_text(report_of, write_csv, sample_rows, tmp_path):
 
 def test_a_long_text_is_cut_down_to_its_opening_and_its_words():
     text = "甲" * 300 + "篮球" + "乙" * 300
-    page = LexborHTMLParser(shaded_text(Explanation(text, [Reason("篮球", 1.0, [(300, 302)])])))
-    assert texts(page, "p") == [f"{'甲' * 80} … {'甲' * 16}篮球{'乙' * 16} …"]
-    assert texts(page, "mark") == ["篮球"]
+    pieces = list(excerpt(Explanation(text, [Reason("篮球", 1.0, [(300, 302)])])))
+    assert "".join(piece for piece, _ in pieces) == f"{'甲' * 80} … {'甲' * 16}篮球{'乙' * 16} …"
+    assert [piece for piece, reason in pieces if reason] == ["篮球"]
+
+
+def test_a_thousand_classes_give_a_small_page(report_of, write_csv, model_of, sample_rows):
+    label, text = sample_rows[0]
+    rows = [(f"<类{number}>", text) for number in [*range(1000), 7, 7]]
+    _, page = report_of(write_csv(rows), model_of("ngram"))
+    classes, pairs, _ = (table.css("tr")[1:] for table in page.css("table"))
+    assert (len(classes), len(pairs)) == (60, 20)
+    assert texts(pairs[0], "td") == ["<类7>", label, "3", "100.00%"]
+    assert len(page.html.encode()) < 60_000
 
 
 @pytest.mark.parametrize("values", [[0], [1, 1], [0.9712, 0.9713], [0, 1], [0.02, 37, math.nan, math.inf]])
