@@ -11,6 +11,7 @@ from cnewscls.errors import UsageError
 from cnewscls.formats.atomic import is_stream, locked, refuse_same, remove_leftovers, replacing, writing
 from cnewscls.formats.location import named_compression
 from cnewscls.formats.reader import open_input
+from cnewscls.formats.words import read_user_words
 from cnewscls.parallel import Pool, ordered_map, read_ahead
 from cnewscls.settings.job import RunOptions
 from cnewscls.settings.machine import usable_cores
@@ -38,7 +39,7 @@ def segment(
         stack.enter_context(locked(output))
         remove_leftovers(output)
         sink = stack.enter_context(replacing(output, overwrite=run.overwrite))
-        cut = partial(_lines, create_segmenter(segmenting))
+        cut = partial(_lines, create_segmenter(segmenting, read_user_words(segmenting.user_dict)))
         pool = stack.enter_context(Pool.of_threads(run.workers or usable_cores()))
         batches = ((len(batch), source.texts(batch)) for batch in source.batches())
         if not is_stream(input):

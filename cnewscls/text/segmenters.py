@@ -1,5 +1,6 @@
 """The segmenters by name, and the two that need no model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +26,13 @@ class PlainSegmenter:
         """The name in the manifest says it all."""
 
 
-def create_segmenter(options: SegmenterOptions) -> Segmenter:
+def create_segmenter(options: SegmenterOptions, user_words: Sequence[str]) -> Segmenter:
+    """`user_words` are those of `options.user_dict`, which the caller reads."""
     if options.segmenter != "pkuseg":
         return PlainSegmenter(options.segmenter == "char")
     from cnewscls.text import pkuseg
 
-    return pkuseg.create(options.pkuseg_model, options.user_dict)
+    return pkuseg.create(options.pkuseg_model, user_words)
 
 
 def load_segmenter(name: str, folder: Path) -> Segmenter:

@@ -37,6 +37,14 @@ def test_files_are_not_replaced_unasked(tmp_path):
     assert cut(source, output, overwrite=True) == "a b\n"
 
 
+def test_the_words_of_a_jieba_dictionary_are_kept_whole(tmp_path):
+    source, output, words = (tmp_path / name for name in ("in.txt", "out.txt", "words.txt"))
+    source.write_text("我爱北京天安门\n", "utf-8")
+    words.write_text("爱北京 12 v\n安门 3\n", "gbk")
+    segment(str(source), str(output), None, SegmenterOptions(user_dict=str(words)), RunOptions(), silent)
+    assert output.read_text("utf-8") == "我 爱北京 天 安门\n"
+
+
 def test_the_command_pipes(run_cli):
     done = run_cli("segment", "-", "-", "--segmenter", "whitespace", input="北京　 大学\n\n比赛")
     assert (done.returncode, done.stdout) == (0, "北京 大学\n\n比赛\n")

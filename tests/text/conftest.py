@@ -58,7 +58,7 @@ def reference_for():
 
 @pytest.fixture(scope="session")
 def default_segmenter():
-    return pkuseg.create(None, None)
+    return pkuseg.create(None, [])
 
 
 @pytest.fixture(scope="session")

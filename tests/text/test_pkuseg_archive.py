@@ -86,14 +86,14 @@ def test_the_index_in_pips_configuration_is_used(index, tmp_path, monkeypatch):
 def test_a_bad_download_is_explained_and_not_kept(index, empty_cache, status, cause):
     index.content, index.status = b"something else", status
     with pytest.raises(ModelError, match=cause) as caught:
-        pkuseg.create(None, None)
+        pkuseg.create(None, [])
     assert "secret" not in str(caught.value)
     assert kept(empty_cache) == []
 
 
 def test_without_a_network_the_error_says_how_to_supply_the_archive(empty_cache):
     with pytest.raises(ModelError) as caught:
-        pkuseg.create(None, None)
+        pkuseg.create(None, [])
     message = str(caught.value)
     assert str(empty_cache / archive.NAME) in message
     assert archive.VARIABLE in message
@@ -111,8 +111,8 @@ def test_an_archive_supplied_by_hand_needs_no_network(genuine, empty_cache, monk
 def test_an_archive_supplied_by_hand_is_checked_and_left_alone(empty_cache, monkeypatch):
     (empty_cache / archive.NAME).write_bytes(b"half a download")
     with pytest.raises(ModelError, match=r"SHA-256.*Delete it"):
-        pkuseg.create(None, None)
+        pkuseg.create(None, [])
     assert kept(empty_cache) == [archive.NAME]
     monkeypatch.setenv(archive.VARIABLE, str(empty_cache / "absent.tar.gz"))
     with pytest.raises(ModelError, match=rf"absent\.tar\.gz.*{archive.VARIABLE}"):
-        pkuseg.create(None, None)
+        pkuseg.create(None, [])

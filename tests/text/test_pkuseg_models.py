@@ -27,9 +27,7 @@ def texts(corpus_words):
 
 @pytest.fixture
 def saved(tmp_path):
-    (tmp_path / "words.txt").write_text("爱北京\n", "utf-8")
-    pkuseg.create(None, str(tmp_path / "words.txt")).save(tmp_path / "saved")
-    (tmp_path / "words.txt").unlink()
+    pkuseg.create(None, ["爱北京"]).save(tmp_path / "saved")
     yield tmp_path / "saved"
     shutil.rmtree(tmp_path / "saved")
 
@@ -39,7 +37,7 @@ def saved(tmp_path):
 )
 def test_an_own_model_runs_in_the_kernel(own_model, reference_for, texts, caplog, kind):
     folder = own_model(**kind)
-    assert reference_for(folder).check(pkuseg.create(str(folder), None), texts) == 0
+    assert reference_for(folder).check(pkuseg.create(str(folder), []), texts) == 0
     assert "library" not in caplog.text
 
 
@@ -53,7 +51,7 @@ def test_an_unusual_model_runs_in_the_library(
     folder, words = own_model(**kind), tmp_path / "words.txt"
     words.write_text("民银\n", "utf-8")
     reference = reference_for(folder).with_user_dict(words)
-    pkuseg.create(str(folder), str(words)).save(tmp_path / "saved")
+    pkuseg.create(str(folder), ["民银"]).save(tmp_path / "saved")
     assert reason in caplog.text
     assert caplog.records[-1].levelname == "WARNING"
     shutil.rmtree(folder)
@@ -70,7 +68,7 @@ def test_an_unusual_model_runs_in_the_library(
 
 def test_two_runs_that_start_together_build_the_tables_once(own_model, tmp_path):
     script = "import logging, sys; logging.basicConfig(level='INFO'); from cnewscls.text import pkuseg; "
-    command = [sys.executable, "-c", script + "pkuseg.create(sys.argv[1], None)", own_model()]
+    command = [sys.executable, "-c", script + "pkuseg.create(sys.argv[1], [])", own_model()]
     env = {**os.environ, "CNEWSCLS_CACHE": str(tmp_path / "cache")}
     runs = [subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) for _ in range(2)]
     logs = "".join(run.communicate()[1] for run in runs)
@@ -81,7 +79,7 @@ def test_two_runs_that_start_together_build_the_tables_once(own_model, tmp_path)
 
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(ModelError, match=r"no pkuseg model here.*weights\.npz"):
-        pkuseg.create(str(tmp_path), None)
+        pkuseg.create(str(tmp_path), [])
 
 
 @pytest.mark.parametrize("name", ["weights.npz", "features.msgpack", "features.pkl"])
@@ -89,14 +87,14 @@ def test_a_truncated_model_is_refused(own_model, name):
     path = own_model(pickled=name.endswith("pkl")) / name
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(ModelError, match="not a usable pkuseg model"):
-        pkuseg.create(str(path.parent), None)
+        pkuseg.create(str(path.parent), [])
 
 
 def test_a_pickle_of_more_than_plain_data_is_refused(own_model):
     folder = own_model(pickled=True)
     (folder / "features.pkl").write_bytes(pickle.dumps({"unigram": range(3)}))
     with pytest.raises(ModelError, match=r"asks to run builtins\.range"):
-        pkuseg.create(str(folder), None)
+        pkuseg.create(str(folder), [])
 
 
 def test_a_saved_segmenter_is_small_plain_and_whole(saved):

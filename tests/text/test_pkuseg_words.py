@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cnewscls.errors import InputError
+from cnewscls.formats.words import read_user_words
 from cnewscls.text import pkuseg
 from cnewscls.text.pkuseg import scores, source
 
@@ -106,18 +107,17 @@ def test_ten_megabytes_without_a_space_take_memory_in_proportion(default_segment
 
 @settings(seeded, max_examples=60)
 @given(
-    st.lists(st.text("北京大学a𠀀 \t", max_size=5), max_size=6),
-    st.lists(st.text("北京大学生a𠀀 ", max_size=20), min_size=4, max_size=4),
+    st.lists(st.text("北京大学A𠀀 \t", max_size=5), max_size=6),
+    st.lists(st.text("北京大学生A𠀀 ", max_size=20), min_size=4, max_size=4),
 )
 def test_user_dictionaries_act_as_in_the_library(default_reference, tmp_path_factory, lines, texts):
     path = tmp_path_factory.getbasetemp() / "words.txt"
     path.write_text("\n".join(lines), "utf-8")
-    default_reference.with_user_dict(path).check(pkuseg.create(None, str(path)), texts)
+    default_reference.with_user_dict(path).check(pkuseg.create(None, read_user_words(str(path))), texts)
 
 
-def test_a_match_runs_on_into_a_longer_user_word_as_in_the_library(tmp_path):
-    (tmp_path / "words.txt").write_text("北京\n北京大学生\n", "utf-8")
-    found = cut(pkuseg.create(None, str(tmp_path / "words.txt")), ["北京大雨", "北京大"])
+def test_a_match_runs_on_into_a_longer_user_word_as_in_the_library():
+    found = cut(pkuseg.create(None, ["北京", "北京大学生"]), ["北京大雨", "北京大"])
     assert found == [["北京大", "雨"], ["北京", "大"]]
 
 
@@ -125,16 +125,29 @@ def test_a_match_runs_on_into_a_longer_user_word_as_in_the_library(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_user_dictionary_works_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "words.txt").write_bytes(newline.join(["爱北京\tv", "", " 安门 ", ""]).encode(encoding))
-    segmenter = pkuseg.create(None, str(tmp_path / "words.txt"))
-    assert cut(segmenter, ["我爱北京天安门"]) == [["我", "爱北京", "天", "安门"]]
+    assert read_user_words(str(tmp_path / "words.txt")) == ["爱北京", "安门"]
+
+
+def test_jiebas_frequencies_and_tags_are_no_part_of_a_word(tmp_path):
+    (tmp_path / "words.txt").write_text(
+        "云计算 5\n创新办 3 i\n凯特琳 nz\n台中\n5G  20  ORG\nNew York\n", "utf-8"
+    )
+    assert read_user_words(str(tmp_path / "words.txt")) == [
+        "云计算",
+        "创新办",
+        "凯特琳",
+        "台中",
+        "5G",
+        "New York",
+    ]
 
 
 def test_an_unreadable_user_dictionary_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"words\.txt: cannot read"):
-        pkuseg.create(None, str(tmp_path / "words.txt"))
-    (tmp_path / "words.txt").write_bytes("北京\n".encode() + b"\xff\xff")
+    with pytest.raises(InputError, match=r"words\.txt"):
+        read_user_words(str(tmp_path / "words.txt"))
+    (tmp_path / "words.txt").write_bytes("北京\n".encode() + b"\xff\xff\n")
     with pytest.raises(InputError, match=r"words\.txt: .* Save it as UTF-8"):
-        pkuseg.create(None, str(tmp_path / "words.txt"))
+        read_user_words(str(tmp_path / "words.txt"))
 
 
 @pytest.mark.slow

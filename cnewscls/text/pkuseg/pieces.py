@@ -3,15 +3,12 @@
 The dictionary is a trie, with one table row for each node:  | parent | code point | node | is a word |
 """
 
-import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
 
-from cnewscls.errors import InputError
 from cnewscls.text.jit import kernel
 from cnewscls.text.pkuseg.lookup import Table, confirmed, slot_for, table_of
 from cnewscls.text.utf8 import decode, is_space
@@ -27,22 +24,6 @@ class Pieces(NamedTuple):
     ends: np.ndarray
     whole: np.ndarray
     rows: np.ndarray
-
-
-def read_user_words(path: Path) -> list[str]:
-    """A word a line. What follows a tab is a part of speech, which has no use here."""
-    import charset_normalizer
-
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the user dictionary ({error.strerror}).") from error
-    encodings = ["utf_8", "gb18030", "utf_16"]
-    text = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1.0).best()
-    if text is None:
-        raise InputError(f"{path}: the user dictionary is not UTF-8, GBK or UTF-16 text. Save it as UTF-8.")
-    lines = re.split("[\r\n]", str(text).replace("\ufeff", ""))
-    return [line.strip().split("\t")[0].strip() for line in lines if line.strip()]
 
 
 def user_trie(words: Iterable[str]) -> Table:
