@@ -10,6 +10,7 @@ import torch
 
 from cnewscls import bundle
 from cnewscls.errors import UsageError
+from cnewscls.formats.words import read_user_words
 from cnewscls.inference.scores import softmax
 from cnewscls.inference.stages import load_encoder
 from cnewscls.networks.checkpoint import Network, build_network, load_network
@@ -103,7 +104,7 @@ class NetworkTraining:
             theirs = load_encoder(self.parent.folder, self.parent.manifest.network)
             segmenter, known = theirs.segmenter, theirs.vocabulary.words[len(RESERVED) :]
         else:
-            segmenter, known = create_segmenter(settings), []
+            segmenter, known = create_segmenter(settings, read_user_words(settings.user_dict)), []
         counts = count_words(self.splits.train.texts, self.splits.rows, segmenter, head, tail)
         vocabulary = choose_vocabulary(
             counts, settings.vocab_size, self.plan.min_count, settings.split_unknown, known

@@ -39,7 +39,7 @@ def peer_labels(data: Path, name: str, peer: str) -> list[str]:
 
 def _svm_labels(labels: list[str], train: list[str], test: list[str], words: bool) -> list[str]:
     if words:
-        segmenter = pkuseg.create(None, None)
+        segmenter = pkuseg.create(None, [])
         train, test = (
             spaced(segmenter.segment(pa.array(texts, pa.large_string()))).to_pylist()
             for texts in (train, test)

@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder that holds cnews.test.txt, compressed or not")
     articles = read_articles(parser.parse_args().data)
     texts = pa.array(articles, pa.large_string())
-    segmenter = pkuseg.create(None, None)
+    segmenter = pkuseg.create(None, [])
     with tempfile.TemporaryDirectory() as name:
         segmenter.save(Path(name))
         size = sum(path.stat().st_size for path in Path(name).iterdir())
