@@ -119,8 +119,31 @@ def decoded(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
+def to_python(array: pa.Array) -> list[Any]:
+    """Python's dates end with the year 9999, so times that go past it are given as Arrow writes them."""
+    try:
+        return array.to_pylist()
+    except (OverflowError, ValueError):
+        return [_python_value(scalar) for scalar in array]
+
+
+def _python_value(scalar: pa.Scalar) -> Any:
+    if not scalar.is_valid:
+        return None
+    if isinstance(scalar, pa.StructScalar):
+        return {name: _python_value(value) for name, value in scalar.items()}
+    if isinstance(scalar, pa.MapScalar):
+        return [list(_python_value(entry).values()) for entry in scalar.values]
+    if isinstance(scalar, pa.ListScalar):
+        return list(map(_python_value, scalar.values))
+    try:
+        return scalar.as_py()
+    except (OverflowError, ValueError):
+        return bytes(scalar.cast(pa.string()).as_buffer()).decode(errors="backslashreplace")
+
+
 def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_spelled)
+    return json.dumps(value, ensure_ascii=False, default=_plain_text)
 
 
 def as_text(field: pa.Field, array: pa.Array) -> pa.LargeStringArray:
@@ -139,8 +162,8 @@ def _cast(array: pa.Array) -> pa.Array:
     if array.type == pa.binary_view():
         return array.cast(pa.large_binary())
     if array.type.num_fields or isinstance(array.type, pa.BaseExtensionType | pa.FixedSizeBinaryType):
-        spell = to_json if array.type.num_fields else _spelled
-        return from_strings([None if value is None else spell(value) for value in array.to_pylist()])
+        serialise = to_json if array.type.num_fields else _plain_text
+        return from_strings([None if value is None else serialise(value) for value in to_python(array)])
     return array.cast(pa.large_string())
 
 
@@ -148,7 +171,7 @@ def _empty(kind: pa.DataType) -> pa.Scalar:
     return from_strings([""]).cast(kind)[0]
 
 
-def _spelled(value: Any) -> str:
+def _plain_text(value: Any) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 

@@ -1,11 +1,13 @@
 """Excel workbooks. Cells are read as text. The library holds a whole sheet in memory."""
 
+import warnings
 import zipfile
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from cnewscls.errors import InputError
+from cnewscls.formats.columns import is_review_sheet
 from cnewscls.formats.source import Request, Source
 from cnewscls.formats.streams import Stream
 from cnewscls.formats.tables import HEADER_ROWS, Row, find_header, read_table
@@ -30,7 +32,9 @@ def read(stream: Stream, request: Request) -> Source:
         raise InputError(
             f"{stream.name}: damaged, locked or not a workbook ({error}). Save it again, or pass --format."
         ) from error
-    return read_table(f"{stream.name}, sheet {sheet.name!r}", _rows(sheet), request, lambda: None, "row")
+    review = request.needs_labels and stream.head.startswith(b"PK") and any(map(is_review_sheet, _top(sheet)))
+    rows = _rows(sheet, _error_cells(stream, sheet.name) if review else {})
+    return read_table(f"{stream.name}, sheet {sheet.name!r}", rows, request, lambda: None, "row")
 
 
 def _within_limits(stream: Stream) -> Any:
@@ -70,19 +74,43 @@ def _choose_sheet(book: Any, visible: list[str], name: str, request: Request) ->
 
 
 def _top(sheet: Any) -> list[list[str]]:
-    return [cells for _, cells in islice(_rows(sheet), HEADER_ROWS)]
+    return [cells for _, cells in islice(_rows(sheet, {}), HEADER_ROWS)]
 
 
-def _rows(sheet: Any) -> Iterator[Row]:
+def _error_cells(stream: Stream, name: str) -> dict[int, dict[int, str]]:
+    """Values such as #N/A, by row and column. calamine reads them as empty, which means not filled in."""
+    try:
+        import openpyxl
+    except ImportError:
+        raise InputError(f"{stream.name} is a review sheet. Run `pip install openpyxl`.") from None
+    found: dict[int, dict[int, str]] = {}
+    with warnings.catch_warnings(action="ignore"):  # about the styles and extensions that it would not save
+        sheet = openpyxl.load_workbook(stream.random_access(), read_only=True, data_only=True)[name]
+        sheet.reset_dimensions()
+        for cell in (cell for row in sheet.iter_rows() for cell in row if cell.data_type == "e"):
+            found.setdefault(cell.row, {})[cell.column - 1] = str(cell.value)
+    return found
+
+
+def _rows(sheet: Any, errors: dict[int, dict[int, str]]) -> Iterator[Row]:
     if sheet.start is None:
         return
-    for number, values in enumerate(sheet.iter_rows(), 1):
-        cells = [value if isinstance(value, str) else _spelled(value) for value in values[-sheet.width :]]
+    left = sheet.start[1]
+    merged = sorted(sheet.merged_cell_ranges or (), reverse=True)  # from 0; the next to start is last
+    above: dict[int, tuple[int, str]] = {}  # for a column, the last row and the value of its merged cell
+    for at, values in enumerate(sheet.iter_rows()):
+        cells = [value if isinstance(value, str) else _cell_text(value) for value in values[-sheet.width :]]
+        while merged and merged[-1][0][0] <= at:
+            (_, column), (bottom, right) = merged.pop()
+            if column == right and 0 <= column - left < len(cells):  # one merged across is a title
+                above[column - left] = bottom, cells[column - left]
         if any(map(str.strip, cells)):
-            yield number, cells
+            hidden = {column: value for column, (bottom, value) in above.items() if at <= bottom}
+            hidden |= {column - left: value for column, value in errors.get(at + 1, {}).items()}
+            yield at + 1, [hidden.get(column, cell) for column, cell in enumerate(cells)] if hidden else cells
 
 
-def _spelled(value: Any) -> str:
+def _cell_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e21:

@@ -1,70 +1,125 @@
 """Labelled rows from any format, for training, evaluating and auditing."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cnewscls.errors import InputError
-from cnewscls.formats import folders
+from cnewscls.errors import InputError, without_secrets
 from cnewscls.formats.arrays import from_numpy, from_strings, to_numpy
-from cnewscls.formats.lines import (
-    CLASS_FILE,
-    FASTTEXT_PREFIX,
-    MAX_LABEL_CHARS,
-    find_class_list,
-    read_class_list,
-    tidy_label,
+from cnewscls.formats.columns import (
+    column_names,
+    find_column,
+    find_label_column,
+    is_review_sheet,
+    join_text,
+    missing_column,
 )
-from cnewscls.formats.location import is_many, join, list_files
-from cnewscls.formats.reader import open_source
-from cnewscls.formats.source import LABEL_NAMES, Part, Request, Source, find_column, join_text, missing_column
+from cnewscls.formats.labels import LabelColumn, LabelRules, joiner_of
+from cnewscls.formats.location import is_many, join
+from cnewscls.formats.reader import open_sources
+from cnewscls.formats.source import Part, Request, Source
+from cnewscls.formats.text_writers import without_formula_guard
 from cnewscls.settings.reading import ReadOptions
+
+__all__ = ["LabelRules", "LabelledSource", "read_labelled"]
 
 log = logging.getLogger(__name__)
 
 _VISIBLE = r"[^\s\p{Z}\p{Cc}\x{FEFF}]"
+_ONE_LABEL = LabelRules()
+_CLASS_ROWS = 3  # a label with fewer rows, all of them bad, is more likely a slip than a class
 
 
 class LabelledSource:
-    """Batches of `text`, `label`, `row`, `keep:<name>` and, from `many` files, `file`.
+    """Batches of `text`, `label`, `row`, `keep:<name>` and, from a folder, a glob or a zip, `file`.
 
-    `blank` and `bad` are complete after the last.
+    `blank`, `bad`, `unfilled`, `is_sheet` and `column_names` are complete after the last batch.
     """
 
-    def __init__(self, sources: Iterator[Source], keep: Sequence[str], many: bool) -> None:
+    def __init__(self, path: str, sources: Iterator[Source], keep: Sequence[str], rules: LabelRules) -> None:
         first = next(sources)
-        self._sources, self._keep, self._many = chain([first], sources), keep, many
-        self.text_columns = first.text_columns if first.has_header else ()
+        self._name, self._keep, self._rules = without_secrets(path), keep, rules
+        self._sources, self._request = chain([first], sources), first.request
+        self._many = is_many(path) or not first.stream or first.stream.location != path
+        self._rows, self._kept = 0, Counter[str]()
+        self.is_sheet = is_review_sheet(first.schema.names)
+        # A sheet's `text` says nothing about the columns of the feed that it was drawn from.
+        self.text_columns = first.text_columns if first.has_header and not self.is_sheet else ()
+        self.column_names: list[str] = list(first.schema.names)
         self.bad = first.request.bad
-        self.blank = 0
+        self.blank = self.unfilled = 0
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         for source in self._sources:
-            labels = _Labels(source)
-            kept = {f"keep:{name}": _column(source, name, "its exact name") for name in self._keep}
-            for part in source.parts:
-                texts = source.texts(part.batch)
-                present = to_numpy(pc.match_substring_regex(texts, _VISIBLE))
-                self.blank += int((~present).sum())
-                names, usable = labels.of(part, present)
-                columns = {"text": texts, "label": names, "row": from_numpy(part.numbers.astype(np.int64))}
-                columns |= {
-                    key: join_text(part.batch, [name]).cast(pa.string()) for key, name in kept.items()
-                }
-                if self._many:
-                    columns["file"] = _files(source, part)
-                batch = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
-                if usable.any():
-                    yield batch if usable.all() else batch.filter(from_numpy(usable))
+            self.column_names[:] = dict.fromkeys([*self.column_names, *source.schema.names])
+            yield from self._batches(source)
         for message in self.bad:
             log.warning("Skipped %s", message)
         if self.bad or self.blank:
             log.info("Skipped rows: %d bad, %d with blank text.", len(self.bad), self.blank)
+        if self.unfilled:
+            log.info("Skipped %d rows of the sheet whose label is not filled in.", self.unfilled)
+        self._check_outcome()
+
+    def _batches(self, source: Source) -> Iterator[pa.RecordBatch]:
+        sheet = is_review_sheet(source.schema.names)
+        self.is_sheet |= sheet
+        rules = replace(self._rules, sublabel_column=None) if sheet else self._rules
+        labels = LabelColumn(source, _label_columns(source, rules, sheet), rules, self._kept)
+        kept = {f"keep:{name}": _column(source, name, "its exact name") for name in self._keep}
+        for part in source.numbered():
+            texts, cells = source.texts(part.batch), labels.cells(part)
+            if sheet and source.unit == "line":
+                texts, cells = without_formula_guard(texts), [without_formula_guard(cells[0])]
+            wanted = _visible(texts)
+            self.blank += int((~wanted).sum())
+            if sheet:
+                self.unfilled += int((wanted & ~_visible(cells[0])).sum())
+                wanted = wanted & _visible(cells[0])
+            names, usable = labels.read(part, cells, wanted)
+            self._rows += int(usable.sum())
+            columns = {"text": texts, "label": names, "row": from_numpy(part.numbers.astype(np.int64))}
+            columns |= {key: join_text(part.batch, [name]).cast(pa.string()) for key, name in kept.items()}
+            if self._many:
+                columns["file"] = _files(source, part)
+            batch = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+            if usable.any():
+                yield batch if usable.all() else batch.filter(from_numpy(usable))
+
+    def _check_outcome(self) -> None:
+        """Some faults show only in all the rows together."""
+        if self.is_sheet and not self._rows and not self.bad:
+            raise InputError(
+                f"{self._name}: no row has a label yet. Fill in the `label` column, and save it."
+            )
+        if self._rules.declared:  # the user has chosen which rows count
+            return
+        lost = [name for name, rows in self._request.bad_labels.items() if rows >= _CLASS_ROWS]
+        if len(self.bad) > self._rows:
+            raise self._too_much_skipped(f"{len(self.bad):,} of its {len(self.bad) + self._rows:,} rows")
+        if lost := [name for name in lost if name and name not in self._kept]:
+            raise self._too_much_skipped(f"every row of the class {lost[0]!r}")
+        labels = set(self._kept)
+        for label in sorted(labels - set(self._request.labels)):
+            if joiner := joiner_of(label, labels, self._rules):
+                self._request.warn(
+                    f"{self._name}: the label {label!r} is made of other labels. If its rows have several, "
+                    f"train with --multi-label --label-separator '{joiner}'."
+                )
+                break
+
+    def _too_much_skipped(self, what: str) -> InputError:
+        return InputError(
+            f"{self._name}: --skip-bad-rows would leave out {what}. The first bad row is {self.bad[0]} "
+            "Fix the rows, or choose the classes with `train --labels`."
+        )
 
 
 @contextmanager
@@ -75,27 +130,16 @@ def read_labelled(
     labels: Sequence[str] = (),
     trained_columns: Sequence[str] = (),
     keep: Sequence[str] = (),
+    rules: LabelRules = _ONE_LABEL,
 ) -> Iterator[LabelledSource]:
-    """A file, a folder or glob of labelled files, or one folder a class."""
-    with ExitStack() as stack:
-        request = Request(options, labels, trained_columns, needs_labels=True)
-        yield LabelledSource(_sources(path, request, stack), keep, is_many(path))
+    """A file; or a folder, glob or zip that holds labelled files, or one folder a class."""
+    request = Request(options, labels, trained_columns, needs_labels=True)
+    with closing(open_sources(path, request)) as sources:
+        yield LabelledSource(path, sources, keep, rules)
 
 
-def _sources(path: str, request: Request, stack: ExitStack) -> Iterator[Source]:
-    paths = [path]
-    if is_many(path):
-        root, names = list_files(path)
-        names = [name for name in names if name.rpartition("/")[2] != CLASS_FILE]
-        if not names:
-            raise InputError(f"{path} holds no files. Check the path.")
-        if folders.holds_classes(root, names, request):
-            yield folders.read(root, names, request)
-            return
-        paths = [join(root, name) for name in names]
-    for one in paths:
-        yield open_source(one, request, stack)
-        stack.close()
+def _visible(texts: pa.LargeStringArray) -> np.ndarray:
+    return to_numpy(pc.match_substring_regex(texts, _VISIBLE))
 
 
 def _files(source: Source, part: Part) -> pa.StringArray:
@@ -105,72 +149,26 @@ def _files(source: Source, part: Part) -> pa.StringArray:
 
 
 def _column(source: Source, name: str, flag: str) -> str:
-    found = find_column(source.schema.names, name)
+    names = column_names(source.schema, source.paths)
+    found = find_column(names, name)
     if found is None:
-        raise missing_column(source.name, f"column {name!r}", source.schema, flag)
+        raise missing_column(source.name, f"column {name!r}", names, flag)
     return found
 
 
-class _Labels:
-    """One file's labels. Each distinct value is tidied and judged once a batch."""
-
-    def __init__(self, source: Source) -> None:
-        self.source, self.column = source, _label_column(source)
-        self.classes: dict[str, str] | None = None
-
-    def of(self, part: Part, wanted: np.ndarray) -> tuple[pa.StringArray, np.ndarray]:
-        """Each row's label, and which of the wanted rows have a good one. The others are rejected."""
-        encoded = join_text(part.batch, [self.column]).dictionary_encode()
-        labels, codes = (
-            [tidy_label(label) for label in encoded.dictionary.to_pylist()],
-            to_numpy(encoded.indices),
-        )
-        if self.classes is None and any(labels):
-            self.classes = self._class_list(labels)
-        faults = [self._fault(label) for label in labels]
-        faulty = wanted & np.array([fault is not None for fault in faults])[codes]
-        for at in np.flatnonzero(faulty):
-            unsplit = not self.source.has_header and not part.batch[self.column][at].is_valid
-            cause = "no label was found (not label<TAB>text? See --format)" if unsplit else faults[codes[at]]
-            self.source.request.reject(self.source.place(part.numbers[at]), str(cause))
-        names = [(self.classes or {}).get(label, label) for label in labels]
-        return from_strings(names).take(encoded.indices), wanted & ~faulty
-
-    def _class_list(self, labels: list[str]) -> dict[str, str]:
-        """A list that was only found is used for numbered labels, unless the model's are numbers too."""
-        request = self.source.request
-        numbered = 2 * sum(label.isdigit() for label in labels) >= len(labels)
-        if not request.options.class_list and (not numbered or set(labels) & set(request.labels)):
-            return {}
-        path = find_class_list(self.source.name, request.options)
-        if path:
-            log.info("%s: numbered labels are named by %s.", self.source.name, path)
-        return read_class_list(path)
-
-    def _fault(self, label: str) -> str | None:
-        if not label:
-            return "the label is empty"
-        if len(label) > MAX_LABEL_CHARS:
-            return f"the label {label[:20]!r}... is longer than the limit of {MAX_LABEL_CHARS} characters"
-        if FASTTEXT_PREFIX in label:
-            return "the row has several labels"
-        if self.classes and label not in self.classes and label not in self.classes.values():
-            return f"the label {label!r} is not in the class list (0 to {len(self.classes) - 1})"
-        return None
-
-
-def _label_column(source: Source) -> str:
-    wanted = source.request.options.label_column
-    if wanted is not None:
-        found: str | None = _column(source, wanted, "--label-column")
-    else:
-        found = next(filter(None, (find_column(source.schema.names, name) for name in LABEL_NAMES)), None)
+def _label_columns(source: Source, rules: LabelRules, sheet: bool) -> list[str]:
+    wanted = "label" if sheet else source.request.options.label_column
+    names = column_names(source.schema, source.paths)
+    found = find_label_column(names, wanted)
     if found is None:
-        raise missing_column(source.name, "label column", source.schema, "--label-column")
+        what = "label column" if wanted is None else f"column {wanted!r}"
+        raise missing_column(source.name, what, names, "--label-column")
     if found in source.text_columns:
         raise InputError(
             f"{source.name}: {found!r} is both text and label. Check --text-column and --label-column."
         )
     if source.has_header:
         log.info("%s: the label is in %r.", source.name, found)
-    return found
+    if rules.sublabel_column:
+        return [found, _column(source, rules.sublabel_column, "--sublabel-column")]
+    return [found]

@@ -3,29 +3,23 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 
 import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import InputError
 from cnewscls.formats.arrays import from_bytes, spans
-from cnewscls.formats.location import beside, exists
-from cnewscls.formats.source import Part, Request, Source, fold, string_schema
-from cnewscls.formats.streams import Stream, Text
-from cnewscls.settings.reading import ReadOptions
+from cnewscls.formats.columns import fold, string_schema
+from cnewscls.formats.labels import FASTTEXT_PREFIX, MAX_LABEL_CHARS, read_class_list, tidy_label
+from cnewscls.formats.source import Part, Request, Source
+from cnewscls.formats.streams import Text
 
 log = logging.getLogger(__name__)
 
-MAX_LABEL_CHARS = 100
 _FASTTEXT_LABEL = re.compile(rb"__label__\S*")
 
 # Takes a block, and where its lines start and end. Gives the columns; a line without a label has a null.
 Layout = Callable[[bytes, np.ndarray, np.ndarray], list[pa.Array]]
-
-
-CLASS_FILE = "class.txt"
-FASTTEXT_PREFIX = "__label__"
 
 
 def read(text: Text, request: Request) -> Source:
@@ -89,7 +83,7 @@ def _known_side(text: Text, request: Request) -> Layout | None:
         return None
     known = set(request.labels)
     if known and known.isdisjoint(firsts + lasts):
-        classes = read_class_list(find_class_list(text.name, request.options))
+        classes = read_class_list(text.stream, request.options)
         known = {number for number, name in classes.items() if name in known}
     first, last = (sum(label in known for label in side) for side in (firsts, lasts))
     return None if not first + last else _label_first if first >= last else _label_last
@@ -161,24 +155,3 @@ def _fasttext(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[pa.Arra
     lines = data.split(b"\n")[:-1]
     labels = [b" ".join(_FASTTEXT_LABEL.findall(line)).removeprefix(b"__label__") or None for line in lines]
     return [from_bytes(labels), from_bytes([_FASTTEXT_LABEL.sub(b"", line).strip() for line in lines])]
-
-
-def tidy_label(label: str) -> str:
-    """A spreadsheet's 3.0 is the label 3. A BOM lies inside files that were joined end to end."""
-    label = label.replace("\ufeff", "").strip().strip('"').removeprefix(FASTTEXT_PREFIX)
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", label)
-
-
-def find_class_list(path: str, options: ReadOptions) -> str | None:
-    if options.class_list:
-        return options.class_list
-    return found if path != "stdin" and exists(found := beside(path, CLASS_FILE)) else None
-
-
-def read_class_list(path: str | None) -> dict[str, str]:
-    """Each class's name by its number, from 0."""
-    if path is None:
-        return {}
-    with ExitStack() as stack:
-        names = [line.strip() for _, line in Text(Stream(path, stack), ReadOptions()).lines()]
-    return {str(number): name for number, name in enumerate(filter(None, names))}

@@ -110,9 +110,9 @@ def _kind(location: str) -> fs.FileType:
     return fs.FileType.File if os.path.exists(location) else fs.FileType.NotFound
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     # `~$` marks Excel's lock files. `_day=1` is a partition folder, as it is to Spark.
-    return name.startswith((".", "~$")) or (name[0] == "_" and "=" not in name) or name == "Thumbs.db"
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name) or name == "Thumbs.db"
 
 
 def _local_files(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -120,7 +120,7 @@ def _local_files(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     if real in above:  # a link that leads back up
         return
     for entry in list(os.scandir(folder)):
-        if _is_hidden(entry.name):
+        if is_hidden(entry.name):
             continue
         if entry.is_dir():
             yield from (f"{entry.name}/{name}" for name in _local_files(entry.path, (*above, real)))
@@ -132,7 +132,7 @@ def _remote_files(folder: str) -> Iterator[str]:
     system, root = resolve(folder)
     for info in system.get_file_info(fs.FileSelector(root, recursive=True)):
         name = info.path[len(root) :].lstrip("/")
-        if info.is_file and not any(_is_hidden(part) for part in name.split("/") if part):
+        if info.is_file and not any(is_hidden(part) for part in name.split("/") if part):
             yield name
 
 

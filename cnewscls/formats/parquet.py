@@ -33,7 +33,7 @@ def read(stream: Stream, request: Request) -> Source:
         file = pq.ParquetFile(
             stream.random_access(),
             pre_buffer=False,  # with the buffer below, keeps a giant row group out of memory
-            buffer_size=1 << 20,
+            buffer_size=stream.buffer_size,
             coerce_int96_timestamp_unit="us",  # nanoseconds overflow outside the years 1677 to 2262
             page_checksum_verification=True,
         )
@@ -105,7 +105,7 @@ def _named(place: str) -> Iterator[None]:
         ) from error
 
 
-class Writer:
+class RowGroupWriter:
     """Gathers batches into row groups, since pyarrow makes one of each call."""
 
     def __init__(self, sink: Any, schema: pa.Schema, source: Source | None) -> None:

@@ -8,16 +8,18 @@ import os
 import re
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
 
-from cnewscls.errors import InputError
+from cnewscls.errors import InputError, without_secrets
 from cnewscls.formats.arrays import is_utf8
-from cnewscls.formats.location import STREAM, is_remote, named_format, resolve
+from cnewscls.formats.location import STREAM, beside, exists, is_remote, named_format, resolve
 from cnewscls.settings.reading import ReadOptions
 
 HEAD_BYTES = 1 << 18
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 256 << 20
 BLOCK_BYTES = 1 << 20
+REMOTE_BUFFER_BYTES = 8 << 20  # each read of a remote file is a request
 _ENCODINGS = ["utf_8", "gb18030", "utf_16"]  # the earlier wins where several fit
 _SAMPLE_BYTES = 1024
 
@@ -44,7 +47,9 @@ class Stream:
     """An open input. Compression is told from the first bytes, so it works on stdin and under any name."""
 
     def __init__(self, path: str, stack: ExitStack) -> None:
-        self.name = "stdin" if path == STREAM else path
+        self.location = path
+        self.name = "stdin" if path == STREAM else without_secrets(path)  # the one to show and to store
+        self.buffer_size = REMOTE_BUFFER_BYTES if is_remote(path) else BLOCK_BYTES
         self._stack = stack
         self._file, self._size = self._open(path)
         self.head = b""  # the first unpacked bytes, from which format and encoding are told
@@ -53,6 +58,11 @@ class Stream:
 
     def fraction(self) -> float | None:
         return self._raw.position / self._size if self._size else None
+
+    def beside(self, name: str) -> "Stream | None":
+        """The file of that name in the same folder, if there is one."""
+        path = beside(self.location, name)
+        return Stream(path, self._stack) if self.location != STREAM and exists(path) else None
 
     def chunks(self, size: int) -> Iterator[bytes]:
         """All the bytes, `head` first. Call `make_repeatable` first to go through them twice."""
@@ -93,8 +103,11 @@ class Stream:
         return self._stack.enter_context(file), file.size()
 
     def _start(self) -> None:
-        first = self._file.read(16)
-        self._raw = _Rejoined(first, self._file)
+        self._raw = _Reader(self._file, self.buffer_size if is_remote(self.location) else 0)
+        self._unpacked: Any = self._raw
+        self._compression = None
+        first = self._read(16)
+        self._raw.put_back(first)
         self._compression = next((name for name, sign in _SIGNATURES.items() if re.match(sign, first)), None)
         raw: Any = self._raw
         if self._compression == "xz":  # pyarrow has no xz
@@ -107,7 +120,7 @@ class Stream:
     def _read(self, size: int) -> bytes:
         try:
             return self._unpacked.read(size)
-        except (OSError, EOFError, lzma.LZMAError) as error:
+        except (OSError, EOFError, lzma.LZMAError, zlib.error, BadZipFile) as error:
             cause = (
                 f"the {self._compression} archive is cut off or damaged"
                 if self._compression
@@ -122,22 +135,28 @@ class Stream:
         self._file, self._size = copy, copy.tell()
 
 
-class _Rejoined(io.RawIOBase):
-    """A file with the bytes that were already read from it put back, since a pipe cannot seek."""
+class _Reader(io.RawIOBase):
+    """Reads a file `at_least` bytes at a time, and can take bytes back, since a pipe cannot seek."""
 
-    def __init__(self, first: bytes, file: Any) -> None:
-        self._first, self._file, self.position = first, file, 0
+    def __init__(self, file: Any, at_least: int) -> None:
+        self._file, self._at_least, self._ahead, self.position = file, at_least, memoryview(b""), 0
 
     def readable(self) -> bool:
         return True
 
+    def put_back(self, data: bytes) -> None:
+        self._ahead = memoryview(data + self._ahead)
+        self.position -= len(data)
+
     def read(self, size: int = -1) -> bytes:
-        parts, self._first = [self._first[:size]], self._first[size:]
-        left = size - len(parts[0])
-        # One system call a turn: `read` would hold back a signal that came between two of its own.
-        while left and (part := self._file.read1(left)):
-            parts.append(part)
-            left -= len(part)
+        parts = []
+        while size:
+            # One system call a turn: `read` would hold back a signal that came between two of its own.
+            self._ahead = self._ahead or memoryview(self._file.read1(max(size, self._at_least)))
+            if not self._ahead:
+                break
+            parts.append(self._ahead[:size])
+            self._ahead, size = self._ahead[size:], size - len(parts[-1])
         data = b"".join(parts)
         self.position += len(data)
         return data

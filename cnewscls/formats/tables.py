@@ -10,15 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.formats.arrays import from_bytes
-from cnewscls.formats.source import (
-    LABEL_NAMES,
-    Part,
-    Request,
-    Source,
-    check_width,
-    find_text_columns,
-    string_schema,
-)
+from cnewscls.formats.columns import check_width, find_text_columns, is_review_sheet, string_schema
+from cnewscls.formats.source import Part, Request, Source, empty_source
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +31,8 @@ def find_header(rows: Sequence[list[str]], request: Request) -> int | None:
     widest = 0
     for at, cells in enumerate(rows):
         names = [cell[:200] for cell in cells]
-        if widest < max(filled(cells), 2) and find_text_columns(
-            names, request.options.text_columns, request.trained_columns
-        ):
+        named = find_text_columns(names, request.options.text_columns, request.trained_columns)
+        if widest < max(filled(cells), 2) and (named or (request.needs_labels and is_review_sheet(names))):
             return at
         widest = max(widest, filled(cells))
     return None
@@ -70,13 +62,6 @@ def read_table(
     source = Source(name, request, string_schema(_unique(header[:width])), (), fraction, unit)
     source.parts = _parts(source, _fitting(source, chain(top[at + 1 :], rows)))
     return source
-
-
-def empty_source(name: str, request: Request) -> Source:
-    """A file without even a header has no rows, and whichever columns were asked for."""
-    texts = request.options.text_columns or ("text",)
-    labels = [request.options.label_column or LABEL_NAMES[0]] * request.needs_labels
-    return Source(name, request, string_schema([*texts, *labels]), (), lambda: 1.0, text_columns=texts)
 
 
 def grouped(rows: Iterable[tuple[int, T, int]], request: Request) -> Iterator[tuple[np.ndarray, list[T]]]:

@@ -46,16 +46,18 @@ def open_writer(
     stream = _compressing(lent, named_compression(name))
     try:
         if format == "parquet":
-            file = parquet.Writer(stream, schema, source)
+            file = parquet.RowGroupWriter(stream, schema, source)
             yield file
             file.close()
         else:
-            from cnewscls.formats import spelling  # imports pyarrow.compute, which Parquet does without
+            from cnewscls.formats import text_writers  # imports pyarrow.compute, which Parquet does without
 
             if format == "jsonl":
-                yield spelling.JsonLines(stream, schema)
+                yield text_writers.JsonLinesWriter(stream, schema)
             else:
-                yield spelling.Delimited(stream, schema, format, spreadsheet_safe, to_file=name != STREAM)
+                yield text_writers.DelimitedWriter(
+                    stream, schema, format, spreadsheet_safe, to_file=name != STREAM
+                )
         stream.close()
     finally:
         lent.cut_off = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cnewscls.errors import UsageError
 from cnewscls.settings.fields import Settings, setting
 
-INPUT_FORMATS = ("parquet", "csv", "tsv", "jsonl", "xlsx", "lines", "labelled", "folders")
+INPUT_FORMATS = ("parquet", "csv", "tsv", "jsonl", "xlsx", "lines", "labelled", "folders", "documents")
 OUTPUT_FORMATS = ("parquet", "csv", "tsv", "jsonl")
 
 

@@ -22,11 +22,11 @@ from cnewscls.formats.arrays import (
     widened,
 )
 
-_FORMULA = r"^([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
+_FORMULA = r"([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
-class Delimited:
+class DelimitedWriter:
     """Quotes where needed, as spreadsheets do. Excel reads UTF-8 only after a BOM."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Delimited:
     def _cells(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
         if self.spreadsheet_safe:
             formula = pc.and_not(
-                pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER)
+                pc.match_substring_regex(texts, f"^{_FORMULA}"), pc.match_substring_regex(texts, _NUMBER)
             )
             texts = pc.if_else(formula, _concatenated(text_scalar("'"), texts), texts)
         special = pc.match_substring_regex(texts.view(pa.large_binary()), self.needs_quotes)
@@ -63,11 +63,16 @@ class Delimited:
         return _concatenated(quote, pc.replace_substring(texts, '"', '""'), quote)
 
 
+def without_formula_guard(texts: pa.LargeStringArray) -> pa.LargeStringArray:
+    """Takes off the `'` that a spreadsheet-safe file has before a cell that starts like a formula."""
+    return pc.replace_substring_regex(texts, f"^'{_FORMULA}", r"\1")
+
+
 def _concatenated(*pieces: Any) -> pa.LargeStringArray:
     return pc.binary_join_element_wise(*pieces, text_scalar(""))
 
 
-class JsonLines:
+class JsonLinesWriter:
     def __init__(self, sink: Any, schema: pa.Schema) -> None:
         self.sink, self.schema = sink, schema
 
