@@ -183,6 +183,11 @@ def serving_files(folder: str | os.PathLike[str], precision: str) -> list[str]:
     return [*serving_hashes(folder, read_manifest(folder), precision), MANIFEST]
 
 
+def model_files(folder: str | os.PathLike[str]) -> list[tuple[str, Path]]:
+    """For `check_writes`."""
+    return [("a file of the model", Path(folder, name)) for name in (MANIFEST, SERVING, TRAINING)]
+
+
 def hash_files(folder: Path, paths: Iterable[Path]) -> Hashes:
     return {path.relative_to(folder).as_posix(): _hash_file(path) for path in sorted(paths) if path.is_file()}
 

@@ -87,9 +87,12 @@ class Pool:
 
 
 def ordered_map(
-    pool: Pool, function: Callable[[Texts], R], batches: Iterable[tuple[T, Texts]]
+    pool: Pool, function: Callable[[Texts], R], batches: Iterable[tuple[T, Texts]], taper: bool = True
 ) -> Iterator[tuple[T, list[R]]]:
-    """For each batch, in order: what came with its texts, and a result for each piece of them."""
+    """For each batch, in order: what came with its texts, and a result for each piece of them.
+
+    A GPU should not `taper`: it takes nearly as long over a few rows as over a whole batch.
+    """
     running: deque[tuple[T, list[Future[R]]]] = deque()
 
     def oldest() -> tuple[T, list[R]]:
@@ -97,7 +100,9 @@ def ordered_map(
         return payload, [pool.result(future) for future in futures]
 
     try:
-        for payload, pieces in _tapered(batches, pool):
+        for payload, pieces in (
+            _tapered(batches, pool) if taper else ((payload, [texts]) for payload, texts in batches)
+        ):
             running.append((payload, [pool.executor.submit(function, piece) for piece in pieces]))
             while running and (len(running) > 2 * pool.width or all(task.done() for task in running[0][1])):
                 yield oldest()

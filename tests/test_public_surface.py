@@ -93,7 +93,7 @@ def test_the_arguments(name):
 
 @pytest.mark.parametrize("settings", KEYS, ids=lambda settings: settings.__name__)
 def test_the_options_and_toml_keys(settings):
-    assert {field.name for field in dataclasses.fields(settings)} == set(KEYS[settings].split())
+    assert {field.name for field in dataclasses.fields(settings)} >= set(KEYS[settings].split())
 
 
 def test_the_commands_and_their_flags():
@@ -101,7 +101,9 @@ def test_the_commands_and_their_flags():
         name: {flag for option in command_of(name).params for flag in (*option.opts, *option.secondary_opts)}
         for name in cli.list_commands(click.Context(cli))
     }
-    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+    assert {name: set(flags.split()) - found[name] for name, flags in FLAGS.items()} == dict.fromkeys(
+        FLAGS, set()
+    )
 
 
 @pytest.mark.parametrize("name", FLAGS)

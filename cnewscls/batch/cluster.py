@@ -53,8 +53,9 @@ def on_cluster(model: str, runtime: RuntimeOptions, plan: JobPlan) -> Iterator[B
             Pool(client.get_executor(pure=False), max(sum(client.nthreads().values()), 1))
         )
         stack.enter_context(_watching(client, pool, address))
+        on_gpus = worker.may_use_gpu(model, runtime) and any(client.run(worker.count_gpus, "auto").values())
         yield Backend(
-            Labeller(pool, partial(worker.label_batch, job), BATCH_BYTES),
+            Labeller(pool, partial(worker.label_batch, job), BATCH_BYTES, taper=not on_gpus),
             pool,
             partial(worker.label_file, job),
         )

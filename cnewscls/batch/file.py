@@ -1,8 +1,9 @@
 """The second unit of work: one input file to one output file."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import chain
 
 import pyarrow as pa
@@ -11,13 +12,15 @@ from cnewscls.batch.journal import Journal
 from cnewscls.batch.labelling import JobPlan, Labeller, digest
 from cnewscls.batch.summary import Statistics
 from cnewscls.errors import InputError, OutputError
-from cnewscls.formats.atomic import fingerprint, hidden_file, is_stream, replacing
-from cnewscls.formats.location import exists, is_remote
+from cnewscls.formats.atomic import NAME_BYTES, fingerprint, hidden_file, is_stream, replacing
+from cnewscls.formats.location import exists, is_many, is_remote
 from cnewscls.formats.source import Source
 from cnewscls.inference.columns import extend_schema, prediction_schema
 from cnewscls.parallel import ordered_map, read_ahead
 
 Rows = tuple[pa.RecordBatch, pa.LargeStringArray]  # the columns to copy, and the texts
+FINISHED = "user.cnewscls.finished"  # an extended attribute of a finished output
+
 Report = Callable[[int, float | None], None]  # rows just written, and the fraction of the input done
 
 
@@ -26,7 +29,7 @@ def classify_file(
 ) -> Statistics:
     """Call it under the output's lock. The output appears only when whole; a failure leaves the journal."""
     statistics, reading = Statistics(), Statistics()
-    stamp = fingerprint(input) if not is_stream(input) and exists(input) else None
+    stamp = fingerprint(input) if not is_stream(input) and (exists(input) or is_many(input)) else None
     with ExitStack() as stack:
         source = stack.enter_context(plan.open_input(input, labeller.batch_bytes))
         kept = _kept_columns(input, source.schema, plan.job.keep_columns)
@@ -37,9 +40,11 @@ def classify_file(
         journal = None
         if stamp and not is_stream(output) and not is_remote(output):
             identities = [digest(stamp, key) for key in plan.predictions_keys]
-            journal = stack.enter_context(Journal(hidden_file(output, "journal"), identities))
+            path = hidden_file(output, "journal", NAME_BYTES - len("..journal"))
+            journal = stack.enter_context(Journal(path, identities))
             # After a complete journal, an existing output is this job's own: it was killed while tidying up.
             overwrite |= journal.complete
+            stack.push(lambda failure, *_: None if failure else _mark_finished(output, stamp, plan))
         sink = stack.enter_context(replacing(output, overwrite=overwrite))
 
         rows = _read(source, kept, reading)
@@ -64,6 +69,24 @@ def classify_file(
             journal.finish()
     statistics.seconds.update(reading.seconds)
     return statistics
+
+
+def is_finished(input: str, output: str, plan: JobPlan) -> bool:
+    """Whether this very job wrote the output, so that a run killed in its last moment can be run again."""
+    with suppress(OSError, AttributeError):  # not every system has extended attributes
+        return not is_stream(input) and os.getxattr(output, FINISHED) == _seal(
+            output, fingerprint(input), plan
+        )
+    return False
+
+
+def _mark_finished(output: str, stamp: str, plan: JobPlan) -> None:
+    with suppress(OSError, AttributeError):
+        os.setxattr(output, FINISHED, _seal(output, stamp, plan))
+
+
+def _seal(output: str, stamp: str, plan: JobPlan) -> bytes:
+    return digest(plan.output_keys[0], stamp, fingerprint(output)).encode()
 
 
 def _kept_columns(input: str, schema: pa.Schema, wanted: Sequence[str]) -> list[int]:
@@ -107,7 +130,7 @@ def _predicted(
             if count < len(texts):
                 rest.append((kept.slice(count), texts.slice(count)))
 
-    for kept, pieces in ordered_map(labeller.pool, labeller.label, chain(rest, rows)):
+    for kept, pieces in ordered_map(labeller.pool, labeller.label, chain(rest, rows), labeller.taper):
         predicted, counted = pa.concat_batches([piece for piece, _ in pieces]), Statistics()
         for _, part in pieces:
             counted.add(part)

@@ -1,11 +1,11 @@
 """The third unit of work: many files to a mirrored folder, doing only those that are not finished.
 
-    _receipts/_job.<key>        the model and options that the folder is written with
-    _receipts/<output>.<key>    that output is finished; the key covers the job, the input and the output
-    _SUCCESS                    the last run finished every file
+    _receipts/_job.<key>-<model>        a model, with its options, that the folder was written with
+    _receipts/<output>.<key>-<model>    that output is finished; the key covers job, input and output
+    _SUCCESS                            the last run finished every file
 
 These markers are empty, and speak by their names: one listing reads them all, and Polars passes over only
-empty files.
+empty files. `<model>` is the model's hash. The first release's markers end with the key.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import logging
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -23,20 +23,29 @@ import pyarrow.fs
 from cnewscls.batch.file import Report, classify_file
 from cnewscls.batch.labelling import JobPlan, Labeller, digest
 from cnewscls.batch.summary import Files, Statistics
-from cnewscls.errors import CnewsclsError, DeviceError, InputError, ModelError, OutputError, UsageError
-from cnewscls.formats.atomic import TEMPORARY, fingerprint, locked
+from cnewscls.errors import (
+    CnewsclsError,
+    DeviceError,
+    InputError,
+    ModelError,
+    OutputError,
+    UsageError,
+    without_secrets,
+)
+from cnewscls.formats.atomic import NAME_BYTES, STEM_BYTES, TEMPORARY, Busy, Use, fingerprint, fitting, locked
 from cnewscls.formats.location import (
     join,
-    list_files,
     named_compression,
     named_format,
     real_path,
     resolve,
 )
+from cnewscls.formats.reader import data_files
 from cnewscls.formats.writer import output_format
 from cnewscls.parallel import Pool
 
 MARKERS, JOB, SUCCESS = "_receipts", "_job", "_SUCCESS"
+MARKER_BYTES = 50  # a dot, the key, a dash and the model's hash
 
 
 logger = logging.getLogger(__name__)
@@ -47,37 +56,45 @@ class OutputFolder:
         self.filesystem, root = resolve(location)
         self.root = root.rstrip("/")
 
-    def survey(self) -> tuple[set[str], defaultdict[str, list[str]]]:
-        """The names of the files in the folder, and the markers' keys for each output and for `JOB`."""
-        names, keys = set(), defaultdict(list)
+    def survey(self) -> tuple[set[str], dict[str, list[str]]]:
+        """The names of the files in the folder, and the markers of each output and of `JOB`."""
+        names, markers = set(), defaultdict(list)
         everything = pyarrow.fs.FileSelector(self.root, allow_not_found=True, recursive=True)
         for info in self.filesystem.get_file_info(everything):
             name = info.path[len(self.root) + 1 :]
             if info.is_file and name.startswith(f"{MARKERS}/"):
-                output, _, key = name.removeprefix(f"{MARKERS}/").rpartition(".")
-                keys[output].append(key)
+                markers[name.rpartition(".")[0]].append(name)
             elif info.is_file:
                 names.add(name)
-        return names, keys
+        known = {*names, *(stem.removeprefix(f"{MARKERS}/") for stem in markers)}
+        found = {name: markers[f"{MARKERS}/{name}"] + markers[_marker_stem(name)] for name in known}
+        return names, {name: sorted(set(own)) for name, own in found.items() if own}
 
-    def key(self, output: str, job: str, input_fingerprint: str) -> str:
+    def markers(self, output: str, jobs: Iterable[str], input_fingerprint: str) -> Iterator[str]:
+        """The marker that each job would have left, if the output as it is now came from that input."""
         info = self.filesystem.get_file_info(f"{self.root}/{output}")
-        return digest(job, input_fingerprint, info.size, info.mtime_ns)
+        for job in jobs:
+            key, dash, model = job.partition("-")
+            stem = _marker_stem(output) if model else f"{MARKERS}/{output}"
+            yield f"{stem}.{digest(key, input_fingerprint, info.size, info.mtime_ns)}{dash}{model}"
 
-    def has_marker(self, output: str, key: str) -> bool:
-        return self.filesystem.get_file_info(f"{self.root}/{MARKERS}/{output}.{key}").is_file
+    def has(self, name: str) -> bool:
+        return self.filesystem.get_file_info(f"{self.root}/{name}").is_file
 
-    def mark(self, output: str, key: str) -> None:
-        self.touch(f"{MARKERS}/{output}.{key}")
+    def sweep(self, names: set[str], outputs: Iterable[str]) -> None:
+        """Remove the temporary files that have no living writer.
 
-    def revoke(self, output: str, keys: list[str]) -> None:
-        for key in keys:
-            self.remove(f"{MARKERS}/{output}.{key}")
-
-    def sweep(self, names: set[str]) -> None:
-        """Remove those that a killed writer left half written."""
+        An object store has no locks to tell that by, so there only those of this job's `outputs` go.
+        """
+        ours = {(folder, fitting(name, STEM_BYTES)) for folder, name in map(posixpath.split, outputs)}
         for name in names:
-            if TEMPORARY.fullmatch(name.rpartition("/")[2]):
+            folder, last = posixpath.split(name)
+            if not (found := TEMPORARY.fullmatch(last)):
+                continue
+            if self.filesystem.type_name == "local":
+                with contextlib.suppress(Busy), locked(posixpath.join(self.root, folder, found[1])):
+                    self.remove(name)
+            elif (folder, found[1]) in ours:
                 self.remove(name)
 
     def touch(self, name: str) -> None:
@@ -86,9 +103,10 @@ class OutputFolder:
             self.filesystem.create_dir(path.rpartition("/")[0])
         self.filesystem.open_output_stream(path, compression=None).close()
 
-    def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self.filesystem.delete_file(f"{self.root}/{name}")
+    def remove(self, *names: str) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                self.filesystem.delete_file(f"{self.root}/{name}")
 
 
 @dataclass(frozen=True)
@@ -97,11 +115,12 @@ class FileTask:
     folder: str
     name: str  # the output's, within the folder
     old_markers: list[str]
+    jobs: list[str]  # the running job, then the others whose finished output stays
 
 
-def find_inputs(input: str, output: str, format: str | None) -> dict[str, str]:
+def find_inputs(input: str, output: str, plan: JobPlan) -> dict[str, str]:
     """For each output's name, its input's location. An output folder within the input is not input."""
-    root, names = list_files(input)
+    root, names = data_files(input, plan.reading)
     if position(root, output):
         raise UsageError(f"The input {input} lies in the output folder {output}. Choose another output.")
     if inside := position(output, root):
@@ -111,7 +130,14 @@ def find_inputs(input: str, output: str, format: str | None) -> dict[str, str]:
         names = outside
     if not names:
         raise InputError(f"There are no files in {input}.")
-    return {target: join(root, name) for target, name in mirror(names, format).items()}
+    return {target: join(root, name) for target, name in mirror(names, plan.job.output_format).items()}
+
+
+def written_files(output: str, targets: Iterable[str]) -> list[Use]:
+    """The outputs that the folder has or will have, and its records."""
+    markers = OutputFolder(output).survey()[1]
+    names = {*targets, *markers, SUCCESS, *(name for own in markers.values() for name in own)}
+    return [("an output", join(output, name)) for name in names]
 
 
 def claim(output: str, targets: dict[str, str], plan: JobPlan, files: Files) -> list[FileTask]:
@@ -121,32 +147,36 @@ def claim(output: str, targets: dict[str, str], plan: JobPlan, files: Files) -> 
     files.total = len(targets)
     files.orphans = sorted(present & markers.keys() - targets.keys())
 
-    same_job = markers[JOB] in [[key] for key in plan.output_keys]
+    jobs = [f"{plan.output_keys[0]}-{plan.model_hash}", *plan.output_keys]
+    earlier = {marker.rpartition(".")[2]: marker for marker in markers.get(JOB, [])}
+    if plan.job.keep_finished:
+        jobs += earlier
+    others = [marker for job, marker in earlier.items() if job not in jobs]
     in_the_way = sorted(present & targets.keys()) + files.orphans
-    if in_the_way and not same_job and not plan.job.overwrite:
-        cause = (
-            "was written with another model or other options" if markers[JOB] else f"holds {in_the_way[0]}"
-        )
+    if in_the_way and others and not plan.job.overwrite:
         raise OutputError(
-            f"{output} {cause}. Pass --overwrite to replace its files, or choose another folder."
+            f"{output} was written with another model or other options. Pass --keep-finished to label only "
+            "the new files, or --overwrite to label them all again."
+        )
+    if in_the_way and not earlier and not plan.job.overwrite:
+        raise OutputError(
+            f"{output} holds {in_the_way[0]}. Pass --overwrite to replace its files, or choose another folder."
         )
 
     folder.remove(SUCCESS)
-    folder.sweep(present)
+    folder.sweep(present, targets)
     while plan.job.overwrite and files.orphans:
         name = files.orphans.pop()
-        logger.info("Removing %s, whose input is gone.", join(output, name))
-        folder.remove(name)
-        folder.revoke(name, markers[name])
+        logger.info("Removing %s, whose input is gone.", without_secrets(join(output, name)))
+        folder.remove(name, *markers[name])
     if files.orphans:
         count, first = len(files.orphans), files.orphans[0]
         logger.warning(
             "Keeping %d outputs whose input is gone, such as %s. --overwrite removes them.", count, first
         )
-    if not same_job:
-        folder.revoke(JOB, markers[JOB])
-        folder.mark(JOB, plan.output_keys[0])
-    return [FileTask(input, output, name, markers[name]) for name, input in targets.items()]
+    folder.remove(*others)
+    folder.touch(f"{MARKERS}/{JOB}.{jobs[0]}")
+    return [FileTask(input, output, name, markers.get(name, []), jobs) for name, input in targets.items()]
 
 
 def run_task(plan: JobPlan, labeller: Labeller, report: Report, task: FileTask) -> Statistics | None:
@@ -155,12 +185,13 @@ def run_task(plan: JobPlan, labeller: Labeller, report: Report, task: FileTask) 
     labeller.pool.check()
     with locked(output, waiting=labeller.pool.check):
         stamp = fingerprint(task.input)
-        if any(folder.has_marker(task.name, folder.key(task.name, job, stamp)) for job in plan.output_keys):
+        own, *others = folder.markers(task.name, task.jobs, stamp)
+        if folder.has(own) or not set(others).isdisjoint(task.old_markers):
             return None
         statistics = classify_file(task.input, output, plan, labeller, True, report)
-        key = folder.key(task.name, plan.output_keys[0], stamp)
-        folder.mark(task.name, key)
-        folder.revoke(task.name, [old for old in task.old_markers if old != key])
+        own = next(folder.markers(task.name, task.jobs, stamp))
+        folder.touch(own)
+        folder.remove(*set(task.old_markers) - {own})
         return statistics
 
 
@@ -176,17 +207,18 @@ def run_tasks(
             raise
         except Exception as error:  # whatever a damaged file does to a reader, or to a whole worker
             expected = isinstance(error, CnewsclsError | OSError)
-            files.failed[task.input] = str(error) if expected else f"{type(error).__name__}: {error}"
-            logger.warning("%s failed: %s", task.input, files.failed[task.input])
+            name, cause = task.input, str(error) if expected else f"{type(error).__name__}: {error}"
+            files.failed[without_secrets(name)] = without_secrets(cause)
+            logger.warning("%s", without_secrets(f"{name} failed: {cause}"))
         else:
             files.done += statistics is not None
             files.skipped += statistics is None
         yield statistics or Statistics()
 
 
-def finish(output: str, files: Files) -> None:
+def finish(output: str, targets: Iterable[str], files: Files) -> None:
     folder = OutputFolder(output)
-    folder.sweep(folder.survey()[0])  # a worker may have been killed meanwhile
+    folder.sweep(folder.survey()[0], targets)  # a worker may have been killed meanwhile
     if not files.failed:
         folder.touch(SUCCESS)
 
@@ -222,9 +254,17 @@ def _output_name(name: str, format: str | None) -> str:
     # Bytes that are not UTF-8, as in names from a GBK archive, would make the folder unreadable to Arrow.
     name = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", name)
     own = written_format(name)
-    if own and format in (None, own):
-        return name
+    stem = name
     for has_suffix in (named_compression, named_format):
-        if has_suffix(name):
-            name = posixpath.splitext(name)[0]
-    return f"{name}.{format or 'parquet'}"
+        if has_suffix(stem):
+            stem = posixpath.splitext(stem)[0]
+    suffix = name.removeprefix(stem) if own and format in (None, own) else f".{format or 'parquet'}"
+    *folders, last = stem.split("/")
+    return "/".join(
+        [*(fitting(part, NAME_BYTES) for part in folders), fitting(last, NAME_BYTES - len(suffix)) + suffix]
+    )
+
+
+def _marker_stem(output: str) -> str:
+    folder, name = posixpath.split(output)
+    return posixpath.join(MARKERS, folder, fitting(name, NAME_BYTES - MARKER_BYTES))

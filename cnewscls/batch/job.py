@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cnewscls.batch.file import Report, classify_file
+from cnewscls.batch.file import Report, classify_file, is_finished
 from cnewscls.batch.folder import (
     SUCCESS,
     FileTask,
@@ -20,13 +20,14 @@ from cnewscls.batch.folder import (
     finish,
     run_task,
     run_tasks,
+    written_files,
     written_format,
 )
 from cnewscls.batch.labelling import JobPlan, Labeller
 from cnewscls.batch.summary import Files, Meter, Statistics, summarise, write_summary
-from cnewscls.bundle import pinned, read_manifest, serving_hashes
-from cnewscls.errors import InputError, UsageError
-from cnewscls.formats.atomic import locked, refuse_same, remove_leftovers
+from cnewscls.bundle import model_files, pinned, read_manifest, serving_hashes
+from cnewscls.errors import InputError, UsageError, without_secrets
+from cnewscls.formats.atomic import check_writes, locked, remove_leftovers, side_inputs
 from cnewscls.formats.location import exists, is_many, is_remote, join
 from cnewscls.formats.writer import output_format
 from cnewscls.parallel import Pool
@@ -82,24 +83,34 @@ def classify(
     started = time.perf_counter()
     reject_unknown(options, ReadOptions, RuntimeOptions, ColumnOptions, JobOptions)
     input, output = os.fspath(input), os.fspath(output)
-    runtime, many = RuntimeOptions.pick(options), is_many(input)
-    job = _checked(input, output, many, JobOptions.pick(options))
+    runtime, reading, columns = (
+        RuntimeOptions.pick(options),
+        ReadOptions.pick(options),
+        ColumnOptions.pick(options),
+    )
+    many = is_many(input) and reading.format != "documents"
+    job = _checked(output, many, JobOptions.pick(options))
 
     folder = pinned(model or default_model())
     manifest = read_manifest(folder)
     serving_hashes(folder, manifest, runtime.precision)  # refuses a model that is not exported
     hashes = manifest.model_hashes(runtime.precision)
-    reading, columns = ReadOptions.pick(options), ColumnOptions.pick(options)
+    if reading.skip_bad_rows:
+        logger.warning("skip_bad_rows is ignored: classify never leaves out a row.")
     plan = JobPlan(manifest.labels, manifest.text_columns, hashes, reading, columns, job)
 
+    sources = _checked_files(input, output, many, plan, folder)
     files, meter = Files(), Meter(progress)
     if job.scheduler:
         start: Start = partial(_on_cluster, folder, runtime, plan)
     else:
         start = partial(on_threads, folder, runtime, plan, meter.count)
-    statistics = (_many_files if many else _one_file)(input, output, plan, start, files, meter)
+    if many:
+        statistics = _many_files(sources, output, plan, start, files, meter)
+    else:
+        statistics = _one_file(input, output, plan, start, files, meter)
 
-    summary = {"input": input, "output": output, "model": folder}
+    summary = {"input": without_secrets(input), "output": without_secrets(output), "model": folder}
     summary |= summarise(statistics, files, manifest, runtime.precision, time.perf_counter() - started)
     for warning in summary["warnings"]:
         logger.warning("%s", warning)
@@ -115,34 +126,58 @@ def classify(
 
 
 def _one_file(input: str, output: str, plan: JobPlan, start: Start, files: Files, meter: Meter) -> Statistics:
-    with locked(output), start() as backend:
+    with locked(output):
+        if not plan.job.overwrite and is_finished(input, output, plan):
+            files.skipped = 1
+            return Statistics()
         remove_leftovers(output)
-        statistics = classify_file(input, output, plan, backend.labeller, plan.job.overwrite, meter.advance)
+        with start() as backend:
+            statistics = classify_file(
+                input, output, plan, backend.labeller, plan.job.overwrite, meter.advance
+            )
     files.done = 1
     return statistics
 
 
 def _many_files(
-    input: str, output: str, plan: JobPlan, start: Start, files: Files, meter: Meter
+    sources: dict[str, str], output: str, plan: JobPlan, start: Start, files: Files, meter: Meter
 ) -> Statistics:
     if plan.job.scheduler:  # its workers have other working folders
-        input, output = (path if is_remote(path) else os.path.abspath(path) for path in (input, output))
-    statistics, sources = Statistics(), find_inputs(input, output, plan.job.output_format)
+        output, sources = _absolute(output), {name: _absolute(path) for name, path in sources.items()}
+    statistics = Statistics()
     with locked(join(output, SUCCESS)), start() as backend:
         tasks = claim(output, sources, plan, files)
         for ended, counted in enumerate(run_tasks(backend.file_pool, backend.run_task, tasks, files), 1):
             statistics.add(counted)
             meter.end_file(ended, files.total, statistics.rows)
-        finish(output, files)
+        finish(output, sources, files)
     return statistics
 
 
-def _checked(input: str, output: str, many: bool, job: JobOptions) -> JobOptions:
+def _absolute(path: str) -> str:
+    return path if is_remote(path) else os.path.abspath(path)
+
+
+def _checked_files(input: str, output: str, many: bool, plan: JobPlan, model: str) -> dict[str, str]:
+    """For each output's name, its input, once it is known that the job writes over nothing that it needs."""
+    sources = find_inputs(input, output, plan) if many else {output: input}
+    check_writes(
+        [
+            ("the output", output),
+            *(written_files(output, sources) if many else []),
+            ("the summary", plan.job.summary),
+        ],
+        [
+            *(("the input", path) for path in sources.values()),
+            *model_files(model),
+            *side_inputs(input, plan.reading),
+        ],
+    )
+    return sources
+
+
+def _checked(output: str, many: bool, job: JobOptions) -> JobOptions:
     """The options with the output's format settled."""
-    refuse_same(input, output, "the input and the output")
-    if job.summary:
-        refuse_same(input, job.summary, "the input and the summary")
-        refuse_same(output, job.summary, "the output and the summary")
     if output == "-" and (many or job.summary == "-"):
         raise UsageError("stdout can hold only one file. Give the output a name.")
     if many and exists(output) and not is_many(output):

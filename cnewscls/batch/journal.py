@@ -62,7 +62,10 @@ class Journal:
 
     def append(self, predicted: pa.RecordBatch, statistics: Statistics) -> None:
         message = predicted.serialize()
-        kept = {name: getattr(statistics, name) for name in ("rows", "labels", "statuses", "counts")}
+        kept = {
+            name: getattr(statistics, name)
+            for name in ("rows", "labels", "unsure_labels", "statuses", "counts")
+        }
         with writing(str(self.path)):
             self._write(json.dumps(kept).encode(), pa.compress(message, "zstd", asbytes=True), len(message))
         self.rows += statistics.rows

@@ -1,5 +1,6 @@
 """The first unit of work: one batch of texts to its prediction columns, under the job's plan."""
 
+import dataclasses
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from cnewscls.formats.source import Source
 from cnewscls.formats.writer import Writer, open_writer
 from cnewscls.inference.columns import prediction_columns
 from cnewscls.inference.scorer import Scorer
-from cnewscls.inference.scores import OK, STATUSES
+from cnewscls.inference.scores import OK, STATUSES, UNSURE
 from cnewscls.parallel import Pool
 from cnewscls.settings.fields import stored
 from cnewscls.settings.job import JobOptions
@@ -59,7 +60,8 @@ class JobPlan:
 
     def open_input(self, path: str, batch_bytes: int) -> AbstractContextManager[Source]:
         labels, trained = self.labels, self.trained_columns
-        return open_input(path, self.reading, labels=labels, trained_columns=trained, batch_bytes=batch_bytes)
+        reading = dataclasses.replace(self.reading, skip_bad_rows=False)
+        return open_input(path, reading, labels=labels, trained_columns=trained, batch_bytes=batch_bytes)
 
     def open_writer(
         self, sink: BinaryIO, name: str, schema: pa.Schema, source: Source
@@ -79,13 +81,19 @@ class Labeller:
     pool: Pool
     label: Callable[[pa.LargeStringArray], Labelled]
     batch_bytes: int
+    taper: bool  # whether the last batches are cut up, so that all cores end together
 
     @classmethod
-    def load(cls, model: str, runtime: RuntimeOptions, plan: JobPlan, threads: int) -> Self:
-        scorer = Scorer.load(model, runtime)
+    def load(cls, model: str, runtime: RuntimeOptions, plan: JobPlan, threads: int, gpu: int = 0) -> Self:
+        scorer = Scorer.load(model, runtime, gpu)
         if scorer.model_hash != plan.model_hash:
             raise ModelError(f"{model} changed while the job was starting. Run again.")
-        return cls(Pool.of_threads(threads), partial(_label, scorer, plan.columns), scorer.batch_bytes)
+        return cls(
+            Pool.of_threads(threads),
+            partial(_label, scorer, plan.columns),
+            scorer.batch_bytes,
+            scorer.device == "cpu",
+        )
 
 
 def _label(scorer: Scorer, options: ColumnOptions, texts: pa.LargeStringArray) -> Labelled:
@@ -94,6 +102,9 @@ def _label(scorer: Scorer, options: ColumnOptions, texts: pa.LargeStringArray) -
     return predicted, Statistics(
         rows=len(texts),
         labels=_counted(scorer.labels, scores.best[scores.status == OK]),
+        unsure_labels=_counted(
+            scorer.labels, scores.best[scores.status_at(options.min_confidence) == UNSURE]
+        ),
         statuses=_counted(STATUSES, scores.status_at(options.min_confidence)),
         counts=Counter({name: int(count) for name, count in scores.counts.items()}),
         seconds=scores.seconds,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cnewscls.bundle import Manifest
-from cnewscls.formats.atomic import replacing
+from cnewscls.formats.atomic import open_output
 from cnewscls.inference.scores import STATUSES, rates
 from cnewscls.settings.progress import Progress
 
@@ -40,6 +40,7 @@ class Statistics:
     rows: int = 0
     resumed_rows: int = 0  # those of `rows` that came from a journal
     labels: Counter[str] = field(default_factory=Counter)
+    unsure_labels: Counter[str] = field(default_factory=Counter)  # those of `labels` that are unsure
     statuses: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)  # the scorer's, from which its rates follow
     seconds: Counter[str] = field(default_factory=Counter)
@@ -52,6 +53,7 @@ class Statistics:
         self.rows += other.rows
         self.resumed_rows += other.resumed_rows
         self.labels.update(other.labels)
+        self.unsure_labels.update(other.unsure_labels)
         self.statuses.update(other.statuses)
         self.counts.update(other.counts)
         self.seconds.update(other.seconds)
@@ -108,6 +110,7 @@ def summarise(
         "files": dataclasses.asdict(files),
         "statuses": {status: statistics.statuses[status] for status in STATUSES},
         "labels": {label: statistics.labels[label] for label in manifest.labels},
+        "unsure_labels": {label: statistics.unsure_labels[label] for label in manifest.labels},
         "label_shares": {label: statistics.labels[label] / max(labelled, 1) for label in manifest.labels},
         "seconds": round(seconds, 3),
         "rows_per_second": round((statistics.rows - statistics.resumed_rows) / seconds, 1),
@@ -122,7 +125,7 @@ def summarise(
 
 
 def write_summary(path: str, summary: dict[str, Any]) -> None:
-    with replacing(path, overwrite=True) as sink:
+    with open_output(path, overwrite=True) as sink:
         sink.write(
             json.dumps(summary, ensure_ascii=False, indent=1).encode(errors="backslashreplace") + b"\n"
         )

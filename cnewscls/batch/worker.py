@@ -1,6 +1,5 @@
 """What runs on a Dask worker: a plugin that brings the model and claims a GPU, and the two kinds of task."""
 
-import dataclasses
 import itertools
 import os
 import socket
@@ -87,18 +86,20 @@ class JobPlugin(WorkerPlugin):
         for name, content in self.files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
-        labeller = Labeller.load(folder, self._own_runtime(folder), self.plan, self._worker.state.nthreads)
+        labeller = Labeller.load(
+            folder, self.runtime, self.plan, self._worker.state.nthreads, self._own_gpu(folder)
+        )
         self._held.enter_context(labeller.pool)
         self._worker.log_event("cnewscls", {"loaded": self.plan.model_hash})
         return labeller
 
-    def _own_runtime(self, folder: str) -> RuntimeOptions:
+    def _own_gpu(self, folder: str) -> int:
         gpus = usable_gpus(folder, self.runtime)
         if gpus < 2:
-            return self.runtime
+            return 0
         index, lock = claim_gpu(gpus)
         self._held.callback(lock.release)
-        return dataclasses.replace(self.runtime, device=f"cuda:{index}")
+        return index
 
     def _release(self) -> None:
         with self._lock:
@@ -106,10 +107,14 @@ class JobPlugin(WorkerPlugin):
 
 
 def usable_gpus(model: str, runtime: RuntimeOptions) -> int:
+    return count_gpus(runtime.device) if may_use_gpu(model, runtime) else 0
+
+
+def may_use_gpu(model: str, runtime: RuntimeOptions) -> bool:
     """`auto` leaves int8 and n-gram models on the CPU."""
-    if runtime.device == "auto" and (runtime.precision == "int8" or not bundle.read_manifest(model).network):
-        return 0
-    return count_gpus(runtime.device)
+    if runtime.device == "auto":
+        return runtime.precision != "int8" and bool(bundle.read_manifest(model).network)
+    return runtime.device != "cpu"
 
 
 def label_batch(job: str, texts: pa.LargeStringArray) -> Labelled:

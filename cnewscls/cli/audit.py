@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from cnewscls.cli.options import options_from
-from cnewscls.cli.progress import show_progress
+from cnewscls.cli.terminal import show_progress
 from cnewscls.settings.reading import ReadOptions
 
 

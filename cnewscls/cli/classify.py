@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from cnewscls.cli.options import model_option, options_from
-from cnewscls.cli.progress import show_progress
+from cnewscls.cli.terminal import printable, show_progress
 from cnewscls.settings.job import JobOptions
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
@@ -66,9 +66,12 @@ def _report(summary: dict[str, Any]) -> None:
         lines.append(f"Files: {files['done']:,} written, {files['skipped']:,} already done")
     if summary["rows"]:
         lines.append(f"Statuses: {_counts(summary['statuses'])}")
-    if any(summary["labels"].values()):
-        lines.append(f"Labels: {_counts(summary['labels'])}")
-    click.echo("\n".join(f"{line}." for line in lines), err=True)
+    unsure = summary["unsure_labels"]
+    sure = {label: rows - unsure[label] for label, rows in summary["labels"].items()}
+    for title, counts in (("Labels", sure), ("Labels of the unsure rows", unsure)):
+        if any(counts.values()):
+            lines.append(f"{title}: {_counts(counts)}")
+    click.echo("\n".join(f"{printable(line)}." for line in lines), err=True)
 
 
 def _counts(counts: dict[str, int]) -> str:

@@ -1,6 +1,5 @@
 """`cnewscls evaluate`."""
 
-import json
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from cnewscls.cli.options import json_option, model_option, options_from
-from cnewscls.cli.progress import show_progress
-from cnewscls.errors import CnewsclsError, UsageError
+from cnewscls.cli.terminal import print_json, show_progress
+from cnewscls.errors import CnewsclsError, UsageError, without_secrets
 from cnewscls.settings.fields import Settings, setting
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import RuntimeOptions
@@ -57,13 +56,18 @@ def command(data: str, model: str, as_json: bool, **values: Any) -> None:
         ReadOptions.pick(values),
         RuntimeOptions.pick(values),
     )
+    from cnewscls.bundle import model_files
     from cnewscls.evaluation.evaluate import evaluate
     from cnewscls.evaluation.report import render_report
-    from cnewscls.formats.atomic import replacing
+    from cnewscls.formats.atomic import check_writes, open_output, side_inputs
 
+    models = [*model_files(model), *(model_files(options.against) if options.against else [])]
+    check_writes(
+        [("the report", options.report)], [("the input", data), *side_inputs(data, reading), *models]
+    )
     scorer = _load(model, runtime)
     old = None if options.against is None else _load(options.against, runtime)
-    report = replacing(options.report, overwrite=True) if options.report else nullcontext()
+    report = open_output(options.report, overwrite=True) if options.report else nullcontext()
     with report as page, show_progress() as progress:
         result = evaluate(
             data,
@@ -76,9 +80,9 @@ def command(data: str, model: str, as_json: bool, **values: Any) -> None:
         )
         if page is not None:
             progress("Explaining the mistakes", None)
-            page.write(render_report(result, scorer, click.format_filename(data)).encode())
+            page.write(render_report(result, scorer, without_secrets(click.format_filename(data))).encode())
     if as_json:
-        click.echo(json.dumps(result.metrics, ensure_ascii=False))
+        print_json(result.metrics)
     else:
         _print(result.metrics)
     if options.report:

@@ -1,7 +1,6 @@
 """`cnewscls info`."""
 
 import dataclasses
-import json
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from click.core import ParameterSource
 
 from cnewscls import __version__
 from cnewscls.cli.options import json_option, model_option
+from cnewscls.cli.terminal import print_json, printable
 from cnewscls.errors import DeviceError, first_line
 
 Facts = dict[str, Any]
@@ -38,12 +38,8 @@ def command(model: str, as_json: bool) -> None:
     machine = _machine_facts()
     cuda = _cuda_facts(Path(model) if found and "fp32" in found["exports"] else None)
     if as_json:
-        click.echo(
-            json.dumps({"model": found, "machine": machine, "cuda": cuda}, ensure_ascii=False, indent=2)
-        )
+        print_json({"model": found, "machine": machine, "cuda": cuda}, indent=2)
         return
-    from cnewscls.cli.tables import printable
-
     lines = _model_lines(found) if found else {"Model": f"none in {model}. `cnewscls train` makes one."}
     for name, value in (lines | _machine_lines(machine, cuda)).items():
         click.echo(f"{name:<18}{printable(value)}")

@@ -1,6 +1,7 @@
 """The `cnewscls` command: finds the subcommand, and turns expected failures into a line and an exit code."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -11,7 +12,9 @@ from typing import Any
 import click
 
 from cnewscls import __version__
+from cnewscls.cli.terminal import StderrHandler, printable_message
 from cnewscls.errors import CnewsclsError, UsageError
+from cnewscls.settings.machine import ONNX_LOG_VARIABLE
 
 COMMANDS = ("train", "export-onnx", "classify", "evaluate", "predict", "audit", "segment", "info")
 
@@ -31,17 +34,9 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly when a reader such as `head` has had enough
         except (CnewsclsError, OSError) as error:
-            failure = click.ClickException(str(error))
+            failure = click.ClickException(printable_message(str(error)))
             failure.exit_code = 2 if isinstance(error, UsageError) else 1  # type: ignore[misc]
             raise failure from error
-
-
-class StderrHandler(logging.Handler):
-    """Looks stderr up for each line, since a progress bar replaces it while it is shown."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        sys.stderr.write(f"{prefix}{record.getMessage()}\n")
 
 
 @click.group(cls=Commands, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -62,6 +57,9 @@ def _interrupt(signum: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):  # Western Windows would write pipes and files in cp1252
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     logger = logging.getLogger("cnewscls")
     logger.setLevel(logging.INFO)
     logger.addHandler(StderrHandler())
@@ -69,4 +67,5 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     # The job runs its own threads; a BLAS pool would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault(ONNX_LOG_VARIABLE, "4")  # it prints even the errors that are then handled
     cli(prog_name="cnewscls")

@@ -1,6 +1,7 @@
 """Flags, made from the settings' dataclasses."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,6 +9,8 @@ import click
 from click.core import ParameterSource
 
 from cnewscls.settings.fields import MODEL_VARIABLE, Settings, field_types, flag_name
+
+logger = logging.getLogger(__name__)
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -51,8 +54,18 @@ def _option(field: dataclasses.Field[Any], kind: type, many: bool) -> Decorator:
         name,
         field.name,
         type=click.Choice(about["choices"]) if about["choices"] else kind,
-        multiple=many,
-        default=field.default,
+        multiple=True,
+        default=field.default if many else () if field.default is None else [field.default],
+        callback=None if many else _last,
         metavar=about["metavar"],
         help=about["help"],
     )
+
+
+def _last(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+    """Scripts may rely on the last value winning, so a repeat is no error."""
+    if len(set(values)) > 1:
+        logger.warning(
+            "%s takes one value, and was given %d. Using %r.", option.opts[0], len(values), values[-1]
+        )
+    return values[-1] if values else None

@@ -1,11 +1,11 @@
 """`cnewscls predict`."""
 
-import json
 from typing import Any
 
 import click
 
 from cnewscls.cli.options import json_option, model_option, options_from
+from cnewscls.cli.terminal import print_json, printable
 from cnewscls.errors import UsageError
 from cnewscls.settings.scoring import RuntimeOptions
 
@@ -40,12 +40,13 @@ def command(
     from cnewscls.inference.scorer import Scorer
 
     entries = predict(Scorer.load(model, runtime), texts, top_k, explain)
-    click.echo(json.dumps(entries, ensure_ascii=False) if as_json else "\n\n".join(map(_describe, entries)))
+    if as_json:
+        print_json(entries)
+    else:
+        click.echo("\n\n".join(map(_describe, entries)))
 
 
 def _describe(entry: dict[str, Any]) -> str:
-    from cnewscls.cli.tables import printable
-
     text, top = entry["text"], entry["top"]
     lines = [text[:SHOWN_CHARS] + "…" * (len(text) > SHOWN_CHARS)]
     lines += [f"  {rank['confidence']:6.1%}  {rank['label']}" for rank in top] or [

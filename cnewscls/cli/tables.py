@@ -1,20 +1,13 @@
 """Tables on stdout. They are padded by display width and never cut: a narrow terminal wraps them."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import click
 from rich.cells import cell_len
 
+from cnewscls.cli.terminal import printable
 from cnewscls.evaluation import tables
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-
-
-def printable(text: str) -> str:
-    """Users' text on one line, with nothing in it that a terminal would obey."""
-    return _CONTROL.sub(" ", text)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

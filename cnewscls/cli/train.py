@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from cnewscls.cli.options import given, model_option, options_from
-from cnewscls.cli.progress import show_progress
+from cnewscls.cli.terminal import show_progress
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.training import TrainSettings
 

@@ -46,11 +46,11 @@ class Scorer:
         self.runner = runner
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], runtime: RuntimeOptions) -> Self:
+    def load(cls, folder: str | os.PathLike[str], runtime: RuntimeOptions, gpu: int = 0) -> Self:
         folder = Path(bundle.pinned(folder))
         manifest = bundle.read_manifest(folder)
         bundle.verify(folder, bundle.serving_hashes(folder, manifest, runtime.precision))
-        return cls(folder, manifest, _open_runner(folder, manifest, runtime), runtime.precision)
+        return cls(folder, manifest, _open_runner(folder, manifest, runtime, gpu), runtime.precision)
 
     def score(self, texts: pa.LargeStringArray) -> Scores:
         seconds: Counter[str] = Counter()
@@ -112,7 +112,7 @@ class Scorer:
             return self.runner(encoded.ids) / np.float32(self.manifest.network.temperature)
 
 
-def _open_runner(folder: Path, manifest: bundle.Manifest, runtime: RuntimeOptions) -> Runner | None:
+def _open_runner(folder: Path, manifest: bundle.Manifest, runtime: RuntimeOptions, gpu: int) -> Runner | None:
     if not manifest.network and not runtime.device.startswith("cuda"):
         if runtime.device == "auto":
             logger.info("Device: cpu (an n-gram model is fastest there).")
@@ -123,7 +123,7 @@ def _open_runner(folder: Path, manifest: bundle.Manifest, runtime: RuntimeOption
         graph, longest = bundle.network_graph(runtime.precision), manifest.network.max_tokens
     else:
         graph, longest = bundle.NGRAM_GRAPH, manifest.max_chars
-    return open_graph(folder / graph, runtime.device, runtime.precision, longest)
+    return open_graph(folder / graph, runtime.device, runtime.precision, longest, gpu)
 
 
 @contextmanager

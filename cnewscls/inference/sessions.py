@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 from pathlib import Path
 
 import onnxruntime as ort
@@ -10,6 +11,7 @@ import onnxruntime as ort
 from cnewscls.errors import DeviceError, first_line
 from cnewscls.inference import cuda
 from cnewscls.inference.runners import CpuRunner, CudaRunner, Runner
+from cnewscls.settings.machine import ONNX_LOG_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +19,11 @@ CUDA = "CUDAExecutionProvider"
 RECURRENT_NODES = ("LSTM", "GRU", "RNN")
 
 
-def open_graph(graph: Path | bytes, device: str, precision: str, longest: int) -> Runner:
-    """`longest` is the most ids that a row can have."""
+def open_graph(graph: Path | bytes, device: str, precision: str, longest: int, gpu: int = 0) -> Runner:
+    """`longest` is the most ids that a row can have. `gpu` is the one to take if `device` names none."""
     if device != "cpu" and (precision, device) != ("int8", "auto"):
         try:
-            return _open_on_cuda(graph, int(device.partition(":")[2] or 0), longest)
+            return _open_on_cuda(graph, int(device.partition(":")[2] or gpu), longest)
         except DeviceError as error:
             if device != "auto":
                 raise DeviceError(
@@ -38,7 +40,10 @@ def session_options() -> ort.SessionOptions:
     # Parallelism comes from the job's threads, each with its own batch.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_mem_pattern = False  # a pattern is kept for each input shape, and shapes vary
-    options.log_severity_level = 3
+    options.log_severity_level = 4  # a failed run raises, and may then be handled
+    if (level := os.environ.get(ONNX_LOG_VARIABLE)) in ("0", "1", "2", "3", "4"):
+        options.log_severity_level = int(level)
+        ort.set_default_logger_severity(int(level))  # a failure to load CUDA goes there
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     return options
 

@@ -21,6 +21,9 @@ class JobOptions(RunOptions):
     output_format: str | None = setting(
         None, "The output's format.  [default: by its suffix; tsv for stdout]", choices=OUTPUT_FORMATS
     )
+    keep_finished: bool = setting(
+        False, "In a folder, keep the files that an earlier model labelled, and label only the others."
+    )
     keep_columns: tuple[str, ...] = setting(
         (), "Copy only these input columns. Repeat it, or use commas.", metavar="NAMES"
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 import platformdirs
 
 CACHE_VARIABLE = "CNEWSCLS_CACHE"
+ONNX_LOG_VARIABLE = "CNEWSCLS_ONNX_LOG_LEVEL"  # from 0 for everything to 4 for fatal errors alone
 
 
 def usable_cores() -> int:

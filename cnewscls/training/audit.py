@@ -1,13 +1,12 @@
 """Finding rows that are probably mislabelled: each is scored by an n-gram model that never saw it."""
 
 import logging
-import os
 
 import numpy as np
 import pyarrow as pa
 
-from cnewscls.errors import InputError, UsageError
-from cnewscls.formats.atomic import replacing
+from cnewscls.errors import InputError, without_secrets
+from cnewscls.formats.atomic import check_writes, open_output, side_inputs
 from cnewscls.formats.labelled import read_labelled
 from cnewscls.formats.writer import open_writer, output_format
 from cnewscls.settings.progress import Progress, silent
@@ -36,9 +35,8 @@ def audit(
 ) -> None:
     """Write every row of `data` to `out`, worst first. Rows with no text to score come last."""
     format = output_format(out)
-    if os.path.exists(data) and os.path.exists(out) and os.path.samefile(data, out):
-        raise UsageError(f"{out} is the input. Name another file for the result.")
-    with replacing(out, overwrite=overwrite) as sink:
+    check_writes([("the output", out)], [("the input", data), *side_inputs(data, reading)])
+    with open_output(out, overwrite=overwrite) as sink:
         rows = _read(data, reading, progress)
         progress(f"Scoring {len(rows):,} rows out of fold", None)
         suggested, scores = _judge(data, rows)
@@ -52,7 +50,8 @@ def audit(
                 writer.write(pa.record_batch([*taken.select(files).columns, *columns], schema=schema))
     doubted = np.count_nonzero(scores > 0)
     logger.info(
-        f"Another label fits better for {doubted:,} of {len(rows):,} rows. They come first in %s.", out
+        f"Another label fits better for {doubted:,} of {len(rows):,} rows. They come first in %s.",
+        without_secrets(out),
     )
 
 

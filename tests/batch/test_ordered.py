@@ -50,3 +50,9 @@ def test_stopping_the_pool_ends_the_wait_for_a_task_that_hangs():
     with pytest.raises(RuntimeError, match="stopped"), Pool.of_threads(1) as pool:
         list(ordered_map(pool, hang, batches(5)))
     release.set()
+
+
+def test_a_gpu_gets_its_last_batches_whole():
+    with Pool.of_threads(2) as pool:
+        results = ordered_map(pool, len, batches(4, rows=1000, width=1000), taper=False)
+        assert [pieces for _, pieces in results] == [[1000]] * 4

@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import random
@@ -9,6 +10,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from cnewscls.batch.file import FINISHED
 from cnewscls.batch.journal import Journal
 from cnewscls.errors import InputError, OutputError
 from cnewscls.inference.scorer import Scorer
@@ -175,6 +177,8 @@ def test_a_kill_just_after_the_rename_needs_no_overwrite(
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "__exit__", lambda self, *failure: self._file.close())
         classify(interrupted, output)
+    with contextlib.suppress(AttributeError):
+        os.removexattr(output, FINISHED)
     assert classify(interrupted, output)["resumed_rows"] == 2000
     assert names_in(tmp_path) == ["in.parquet", "out.parquet"]
 

@@ -5,6 +5,7 @@ import pytest
 from pyarrow.fs import FileSelector
 
 from cnewscls.errors import InputError, OutputError, UsageError
+from cnewscls.formats import atomic
 from cnewscls.formats.location import resolve
 from tests.batch.jobs import assert_same, interrupt_after
 
@@ -76,3 +77,46 @@ def test_a_prefix_resumes_by_finished_file(uri, classify, big_labelled):
     assert (files["done"], files["skipped"]) == (1, 2)
     assert keys(uri("out")) == ["_SUCCESS", "day=1/b.parquet", "day=1/甲 a.parquet", "day=2/c.parquet"]
     assert_same(get(uri("out")).sort_by("id"), big_labelled[:90])
+
+
+def test_credentials_in_a_uri_are_neither_shown_nor_stored(uri, run_cli, tiny_model, big_labelled, tmp_path):
+    def secret(key):
+        return uri(key).replace("s3://", "s3://testing:hush@")
+
+    put(
+        big_labelled[:50].select(["pred_label", "text"]).rename_columns(["label", "text"]),
+        uri("s/in/a.parquet"),
+    )
+    put(big_labelled[:5].select(["id"]), uri("s/in/b.parquet"))
+    runs = [
+        run_cli(
+            "classify", secret("s/in"), secret("s/out"), "--model", tiny_model, "--summary", tmp_path / "s"
+        ),
+        run_cli("train", "--train", secret("s/in/a.parquet"), "--arch", "ngram", "--model", tmp_path / "m"),
+    ]
+    assert [done.returncode for done in runs] == [1, 0]
+    assert all("s3://news/s/in/" in done.stderr and "hush" not in done.stderr for done in runs)
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and b"hush" in path.read_bytes()] == []
+
+
+def test_an_object_too_large_for_one_copy_is_uploaded_in_parts(uri, monkeypatch):
+    monkeypatch.setattr(atomic, "MAX_COPY_BYTES", 10)
+    moved, move = [], atomic._move_in_parts
+    monkeypatch.setattr(atomic, "_move_in_parts", lambda *places: moved.append(move(*places)))
+    with atomic.replacing(uri("large/out.csv.gz"), overwrite=False) as sink:
+        sink.write(b"more than ten bytes")
+    filesystem, path = resolve(uri("large/out.csv.gz"))
+    assert filesystem.open_input_file(path).read() == b"more than ten bytes"
+    assert (len(moved), keys(uri("large"))) == (1, ["out.csv.gz"])
+
+
+def test_a_finished_object_that_cannot_be_moved_is_kept_and_named(uri, monkeypatch):
+    def fail(*places):
+        raise OSError("the connection was lost")
+
+    monkeypatch.setattr(atomic, "MAX_COPY_BYTES", 0)
+    monkeypatch.setattr(atomic, "_move_in_parts", fail)
+    with pytest.raises(OutputError) as caught, atomic.replacing(uri("kept/out.csv"), overwrite=False) as sink:
+        sink.write(b"rows")
+    [kept] = keys(uri("kept"))
+    assert f"kept as news/kept/{kept}" in str(caught.value)

@@ -72,7 +72,7 @@ def test_no_file_is_replaced_unasked_and_the_input_never(invoke, write_csv, samp
     data, out = write_csv(sample_rows), write_csv([], name="out.csv")
     before = data.read_bytes(), out.read_bytes()
     assert "--overwrite" in invoke("audit", data, out).stderr
-    assert "is the input" in invoke("audit", data, data, "--overwrite").stderr
+    assert "both the input and the output" in invoke("audit", data, data, "--overwrite").stderr
     assert (data.read_bytes(), out.read_bytes()) == before
     assert invoke("audit", data, out, "--overwrite").exit_code == 0
     assert out.read_bytes() != before[1]
