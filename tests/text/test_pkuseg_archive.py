@@ -1,10 +1,12 @@
 """Fetching the default model, from an index on the loopback interface."""
 
+import base64
 import os
 import socket
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -13,17 +15,35 @@ from cnewscls.errors import ModelError
 from cnewscls.text import pkuseg
 from cnewscls.text.pkuseg import archive, cache
 
+LOGIN = "Basic " + base64.b64encode(b"me:secret!").decode()
+
 
 class Index(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.paths.append(self.path)
-        listing = f'<a href="/files/{archive.NAME}">{archive.NAME}</a>'.encode()
-        body = listing if self.path == "/simple/pkuseg/" else self.server.content
-        self.send_response(self.server.status)
+        server = self.server
+        server.paths.append(self.path)
+        server.logins.append(self.headers["Authorization"])
+        listing = f'<a href="{server.link_host}/files/{archive.NAME}">{archive.NAME}</a>'.encode()
+        body = listing if self.path == "/simple/pkuseg/" else server.content
+        if server.redirect_host and body is not listing:
+            self.send_response(302)
+            self.send_header("Location", server.redirect_host + self.path)
+        else:
+            self.send_response(server.status)
         self.send_header("Content-Type", "text/html")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+
+
+@contextmanager
+def serving(content):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
+        server.paths, server.logins, server.content, server.status = [], [], content, 200
+        server.host, server.link_host, server.redirect_host = f"http://127.0.0.1:{server.server_port}", "", ""
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +71,10 @@ def empty_cache(genuine, tmp_path, monkeypatch):
 
 @pytest.fixture
 def index(genuine, empty_cache, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
-        server.paths, server.content, server.status = [], genuine.read_bytes(), 200
-        server.url = f"http://me:secret@127.0.0.1:{server.server_port}/simple"
+    with serving(genuine.read_bytes()) as server:
+        server.url = f"http://me:secret%21@127.0.0.1:{server.server_port}/simple"
         monkeypatch.setenv("PIP_INDEX_URL", server.url)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def kept(folder):
@@ -70,6 +87,20 @@ def test_two_runs_that_start_together_download_once(index, empty_cache):
     assert [run.wait() for run in runs] == [0, 0]
     assert index.paths == ["/simple/pkuseg/", f"/files/{archive.NAME}"]
     assert (empty_cache / archive.NAME).read_bytes() == index.content
+
+
+def test_an_absolute_link_to_the_index_is_fetched_with_its_password(index):
+    index.link_host = index.host
+    assert archive.checked_archive().read_bytes() == index.content
+    assert index.logins == [LOGIN, LOGIN]
+
+
+@pytest.mark.parametrize("way", ["link_host", "redirect_host"])
+def test_another_server_never_gets_the_password(index, way):
+    with serving(index.content) as other:
+        setattr(index, way, other.host)
+        assert archive.checked_archive().read_bytes() == other.content
+    assert (set(index.logins), other.logins) == ({LOGIN}, [None])
 
 
 def test_the_index_in_pips_configuration_is_used(index, tmp_path, monkeypatch):
