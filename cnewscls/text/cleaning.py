@@ -14,7 +14,9 @@ from cnewscls.text.utf8 import buffers, decode, from_buffers, frozen, is_space
 MAX_TEXT_BYTES = 32 << 20
 FILE = "folding.npy"
 _SPACE = 0x20
+_NOT_SPACE = 0x21
 _DROP = 0
+_ONE, _TWO = np.uint64(1), np.uint64(2)  # an unsigned index spares numba's test for negative ones
 _INVISIBLE = (0xAD, 0x200B, 0x200C, 0x200D, 0x200E, 0x200F, 0x2060, 0xFEFF)
 
 
@@ -27,7 +29,7 @@ class Cleaned(NamedTuple):
 class Cleaner:
     """`folding` maps each code point below 65,536 to one that is no longer in UTF-8, or to 0 to drop it.
 
-    A model keeps its own copy, so a newer OpenCC cannot change its answers.
+    It drops no ideograph. A model keeps its own copy, so a newer OpenCC cannot change its answers.
     """
 
     def __init__(self, folding: np.ndarray, markup: bool) -> None:
@@ -55,7 +57,7 @@ class Cleaner:
         oversized = ends - starts > MAX_TEXT_BYTES
         ends[oversized] = starts[oversized]
         stripped = bytearray()
-        marked = _find_markup(data, starts, ends) if self.markup else np.zeros(len(starts), np.bool_)
+        marked = _find_markup(data, starts, ends, max_chars) if self.markup else np.zeros_like(oversized)
         for row in np.flatnonzero(marked):
             page = bytes(data[starts[row] : ends[row]]).decode()
             starts[row] = len(stripped)
@@ -87,21 +89,43 @@ def _opencc_table(name: str) -> list[tuple[str, list[str]]]:
 
 
 @kernel
-def _find_markup(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Rows with `<` or `&` before a letter or one of `/!#`. Branch-free, so that it vectorises."""
+def _find_markup(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, max_chars: int) -> np.ndarray:
+    """The rows in which stripping markup may change what is kept."""
     marked = np.zeros(len(starts), np.bool_)
+    opening = 6 * max_chars  # in bytes: enough for a text of which half is ideographs
     for row in range(len(starts)):
-        text = data[starts[row] : ends[row]]
-        found = np.uint8(0)
-        for at in range(len(text) - 1):
-            first, second = text[at], text[at + 1]
-            letter = np.uint8((second | np.uint8(0x20)) - np.uint8(0x61)) < np.uint8(26)
-            named = (
-                letter | (second == np.uint8(0x2F)) | (second == np.uint8(0x21)) | (second == np.uint8(0x23))
-            )
-            found |= np.uint8(((first == np.uint8(0x3C)) | (first == np.uint8(0x26))) & named)
-        marked[row] = found != 0
+        start, end = starts[row], ends[row]
+        short = end - start <= 4 * opening  # a byte of the opening costs as much to check as four others
+        if short or not _is_plain_past_limit(data, start, start + opening, max_chars):
+            marked[row] = _has_markup(data, start, end)
     return marked
+
+
+# The next two loops vectorise, because they have no branch and their indices are unsigned.
+@inline
+def _has_markup(data: np.ndarray, start: int, end: int) -> bool:
+    """Whether `<` or `&` stands before a letter or one of `/!#`."""
+    found = False
+    for at in range(np.uint64(start + 1), np.uint64(end)):
+        first, second = data[at - np.uint64(1)], data[at]
+        letter = np.uint8((second | 0x20) - 0x61) < 26
+        named = letter | (second == 0x2F) | (second == 0x21) | (second == 0x23)
+        found |= ((first == 0x3C) | (first == 0x26)) & named
+    return found
+
+
+@inline
+def _is_plain_past_limit(data: np.ndarray, start: int, end: int, max_chars: int) -> bool:
+    """Whether these bytes hold over `max_chars` ideographs, and no `<`, `&`, `]` or NUL.
+
+    Stripping markup would then leave them as they are, and the cut falls among them.
+    """
+    ideographs, signs = np.int32(0), False
+    for at in range(np.uint64(start), np.uint64(end)):
+        byte = data[at]
+        ideographs = np.int32(ideographs + (np.uint8(byte - 0xE4) < 6))  # U+4000 to U+9FFF
+        signs |= (byte == 0x3C) | (byte == 0x26) | (byte == 0x5D) | (byte == 0)
+    return bool(ideographs > max_chars) and not signs
 
 
 @kernel
@@ -120,9 +144,24 @@ def _fold(
     offsets = np.zeros(len(starts) + 1, np.int64)
     cut = np.zeros(len(starts), np.bool_)
     for row in range(len(starts)):
-        text = (stripped if marked[row] else data)[starts[row] : ends[row]]
-        at, size, chars, last = 0, offsets[row], 0, _SPACE
-        while at < len(text):
+        text, at, end = stripped if marked[row] else data, starts[row], ends[row]
+        size, chars, last = offsets[row], 0, _SPACE
+        while True:
+            # Most of Chinese is three-byte characters that fold to themselves. This loop stands here
+            # because numba would count references to the arrays at each call of a function.
+            start, stop = at, min(end - 2, at + 3 * (max_chars - chars))
+            while at < stop:
+                source, target = np.uint64(at), np.uint64(size)
+                first, second, third = text[source], text[source + _ONE], text[source + _TWO]
+                code = _three_byte_code(first, second, third)
+                if not 0x800 <= code <= 0xFFFF or folding[np.uint64(code)] != code:
+                    break
+                out[target], out[target + _ONE], out[target + _TWO] = first, second, third
+                at, size = at + 3, size + 3
+            if at > start:
+                chars, last = chars + (at - start) // 3, _NOT_SPACE
+            if at == end:
+                break
             code, at = decode(text, at)
             if code <= 0xFFFF:
                 code = np.int64(folding[np.uint64(code)])
@@ -137,6 +176,12 @@ def _fold(
             chars, last = chars + 1, code
         offsets[row + 1] = size - (chars > 0 and last == _SPACE)
     return out[: offsets[-1]], offsets, cut
+
+
+@inline
+def _three_byte_code(first: np.uint8, second: np.uint8, third: np.uint8) -> np.int64:
+    """Outside 0x800 to 0xFFFF where the first byte starts a shorter or a longer character."""
+    return (np.int64(first) - 0xE0 << 12) + (np.int64(second) - 0x80 << 6) + np.int64(third) - 0x80
 
 
 @inline

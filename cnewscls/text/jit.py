@@ -1,7 +1,7 @@
 """How kernels are compiled: without the GIL, and cached in a folder private to the user."""
 
+import contextlib
 import functools
-import inspect
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +10,6 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from cnewscls.settings.machine import cache_folder
@@ -21,31 +19,17 @@ _config: Any = numba.config  # its settings are made at run time
 _intrinsic: Callable[..., Any] = intrinsic  # callers do not pass the typing context
 
 
-class _QuickCache(FunctionCache):
-    """Loads a kernel with numba's runtime alone. Importing its compiler would double a small job's time."""
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        return super().load_overload(sig, _RuntimeOnly(target_context))
-
-
-class _RuntimeOnly:
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    def refresh(self) -> None:
-        rtsys.initialize(self._context)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that Python or another kernel calls."""
     theirs = _config.CACHE_DIR
-    _config.CACHE_DIR = _cache_for(Path(inspect.getfile(function)).parent)
+    _config.CACHE_DIR = str(cache_folder() / "kernels" / _sources_key())
     try:
         compiled: Any = numba.njit(function, nogil=True, cache=True, error_model="numpy")
-        compiled._cache = _QuickCache(function)
+        # Where numba's private classes differ, its own cache serves, with a slower start.
+        with contextlib.suppress(ImportError, AttributeError, TypeError):
+            from cnewscls.text.kernel_cache import QuickCache
+
+            compiled._cache = QuickCache(function)
         return compiled
     finally:
         _config.CACHE_DIR = theirs
@@ -101,8 +85,12 @@ def add_scaled(context: Any, target: Any, to: Any, source: Any, start: Any, fact
 
 
 @functools.cache
-def _cache_for(package: Path) -> str:
-    """numba notices a change only in a kernel's own file, so key the cache on all that it may call."""
-    sources = [*sorted(package.glob("*.py")), Path(__file__), Path(__file__).with_name("utf8.py")]
-    key = zlib.crc32(b"".join(path.read_bytes() for path in sources))
-    return str(cache_folder() / "kernels" / f"{key:08x}")
+def _sources_key() -> str:
+    """numba notices a change only in a kernel's own file, though it compiles in what it takes from others.
+
+    So the cache is keyed on every file that uses numba or this module. A constant that a kernel reads must
+    stand in one of them.
+    """
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("[!.]*.py")))
+    kernels = [source for source in sources if b"numba" in source or b"text.jit import" in source]
+    return f"{zlib.crc32(b''.join(kernels)):08x}"

@@ -1,3 +1,4 @@
+import random
 import sys
 
 import pyarrow as pa
@@ -7,9 +8,11 @@ from hypothesis import strategies as st
 
 from cnewscls.text import cleaning
 from cnewscls.text.cleaning import Cleaner
+from cnewscls.text.markup import strip_markup
 from cnewscls.text.utf8 import is_space
 
 CLEANER = Cleaner.create(True)
+CHARACTERS = st.characters(codec="utf-8") | st.sampled_from(" 中\n國\u07ff\u0800\uffff")
 
 
 def clean(*texts, max_chars=10_000, cleaner=CLEANER):
@@ -44,6 +47,15 @@ def test_markup_is_stripped_before_the_text_is_cut():
     assert cleaned.cut.tolist() == [True, False]
 
 
+def test_reading_only_a_long_texts_opening_changes_neither_the_text_nor_its_cut():
+    pick, signs = random.Random(0), ["<b>", "<?x>", "]]>", "\0", "&amp;", " " * 30, "\u200b", "a", "國"]
+    openings = (pick.choices(["文", *signs], [15] + [1] * len(signs), k=count % 12) for count in range(2000))
+    texts = [f"{''.join(opening)}<!--{'注' * 60}-->" for opening in openings]
+    cleaned, expected = clean(*texts, max_chars=3), clean(*map(strip_markup, texts), max_chars=3)
+    assert cleaned.texts == expected.texts
+    assert cleaned.cut.tolist() == expected.cut.tolist()
+
+
 def test_with_cleaning_off_only_white_space_changes():
     assert clean(" <b>臺Ａ</b>\n&amp;", cleaner=Cleaner.create(False)).texts[0].as_py() == "<b>臺Ａ</b> &amp;"
 
@@ -70,9 +82,7 @@ def test_white_space_is_what_python_splits_at():
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
-@given(
-    st.lists(st.text(st.characters(codec="utf-8") | st.sampled_from(" 中\n")), min_size=1), st.integers(1, 12)
-)
+@given(st.lists(st.text(CHARACTERS), min_size=1), st.integers(1, 12))
 def test_the_kernel_agrees_with_plain_python(texts, max_chars):
     def plain(text):
         folded = "".join(chr(CLEANER.folding[ord(c)]) if ord(c) < 0x10000 else c for c in text)
