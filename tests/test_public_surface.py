@@ -101,9 +101,8 @@ def test_the_commands_and_their_flags():
         name: {flag for option in command_of(name).params for flag in (*option.opts, *option.secondary_opts)}
         for name in cli.list_commands(click.Context(cli))
     }
-    assert {name: set(flags.split()) - found[name] for name, flags in FLAGS.items()} == dict.fromkeys(
-        FLAGS, set()
-    )
+    for name, flags in FLAGS.items():
+        assert set(flags.split()) <= found[name], name
 
 
 @pytest.mark.parametrize("name", FLAGS)

@@ -160,7 +160,8 @@ def claim(output: str, targets: dict[str, str], plan: JobPlan, files: Files) -> 
         )
     if in_the_way and not earlier and not plan.job.overwrite:
         raise OutputError(
-            f"{output} holds {in_the_way[0]}. Pass --overwrite to replace its files, or choose another folder."
+            f"{output} already holds {in_the_way[0]}, which cnewscls did not write. "
+            "Pass --overwrite to replace it, or choose another folder."
         )
 
     folder.remove(SUCCESS)

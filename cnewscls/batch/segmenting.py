@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from cnewscls.batch.summary import Meter
 from cnewscls.errors import UsageError
-from cnewscls.formats.atomic import is_stream, locked, refuse_same, remove_leftovers, replacing, writing
+from cnewscls.formats.atomic import check_writes, is_stream, open_output, writing
 from cnewscls.formats.location import named_compression
 from cnewscls.formats.reader import open_input
 from cnewscls.formats.words import read_user_words
@@ -31,14 +31,19 @@ def segment(
     run: RunOptions,
     progress: Progress,
 ) -> None:
-    refuse_same(input, output, "the input and the output")
+    check_writes(
+        [("the output", output)],
+        [
+            ("the input", input),
+            ("the user dictionary", segmenting.user_dict),
+            ("a file of the pkuseg model", segmenting.pkuseg_model),
+        ],
+    )
     if named_compression(output):
-        raise UsageError(f"{output}: segment writes plain text. Pass `-`, and pipe it to a compressor.")
+        raise UsageError(f"{output}: segment writes plain text. Write to `-`, and pipe that to a compressor.")
     with ExitStack() as stack:
         source = stack.enter_context(open_input(input, ReadOptions(format="lines", encoding=encoding)))
-        stack.enter_context(locked(output))
-        remove_leftovers(output)
-        sink = stack.enter_context(replacing(output, overwrite=run.overwrite))
+        sink = stack.enter_context(open_output(output, overwrite=run.overwrite))
         cut = partial(_lines, create_segmenter(segmenting, read_user_words(segmenting.user_dict)))
         pool = stack.enter_context(Pool.of_threads(run.workers or usable_cores()))
         batches = ((len(batch), source.texts(batch)) for batch in source.batches())

@@ -131,7 +131,7 @@ def label_file(job: str, task: FileTask) -> Statistics | None:
 
 
 def count_gpus(device: str) -> int:
-    """The gpus that `device` leaves a worker to choose from."""
+    """The number of GPUs that `device` leaves a worker to choose from."""
     try:
         return len(find_driver().cards) if device in ("auto", "cuda") else 0
     except DeviceError:
@@ -141,7 +141,7 @@ def count_gpus(device: str) -> int:
 def claim_gpu(gpus: int) -> tuple[int, filelock.BaseFileLock]:
     """The first GPU with the fewest workers, and a lock that holds it until released or this process dies.
 
-    Cards are told apart by their names in CUDA_VISIBLE_DEVICES, which launchers set for each worker.
+    GPUs are told apart by their names in CUDA_VISIBLE_DEVICES, which launchers set for each worker.
     """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",")[:gpus] if visible else [str(index) for index in range(gpus)]

@@ -301,7 +301,3 @@ def _move_in_parts(system: FileSystem, source: str, target: str) -> None:
                 system.delete_file(target)
             raise
     system.delete_file(source)
-
-
-def refuse_same(first: str, second: str, roles: str) -> None:
-    check_writes([("the output", second)], [("the input", first)])

@@ -30,7 +30,7 @@ def assert_same(found, expected):
 
 
 def names_in(folder):
-    """Every file but the receipts, hidden ones too."""
+    """Every file but the completion markers, hidden ones too."""
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return sorted(path.as_posix() for path in paths if path.parts[0] != "_receipts")
 

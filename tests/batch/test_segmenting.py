@@ -41,8 +41,11 @@ def test_the_words_of_a_jieba_dictionary_are_kept_whole(tmp_path):
     source, output, words = (tmp_path / name for name in ("in.txt", "out.txt", "words.txt"))
     source.write_text("我爱北京天安门\n", "utf-8")
     words.write_text("爱北京 12 v\n安门 3\n", "gbk")
-    segment(str(source), str(output), None, SegmenterOptions(user_dict=str(words)), RunOptions(), silent)
+    options = SegmenterOptions(user_dict=str(words))
+    segment(str(source), str(output), None, options, RunOptions(), silent)
     assert output.read_text("utf-8") == "我 爱北京 天 安门\n"
+    with pytest.raises(UsageError, match="both the user dictionary and the output"):
+        segment(str(source), str(words), None, options, RunOptions(overwrite=True), silent)
 
 
 def test_the_command_pipes(run_cli):
