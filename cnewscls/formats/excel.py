@@ -7,8 +7,7 @@ from itertools import islice
 from typing import Any
 
 from cnewscls.errors import InputError
-from cnewscls.formats.columns import is_review_sheet
-from cnewscls.formats.source import Request, Source
+from cnewscls.formats.source import Request, Source, is_review_sheet
 from cnewscls.formats.streams import Stream
 from cnewscls.formats.tables import HEADER_ROWS, Row, find_header, read_table
 

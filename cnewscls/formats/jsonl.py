@@ -19,8 +19,7 @@ from cnewscls.formats.arrays import (
     marked,
     to_json,
 )
-from cnewscls.formats.columns import check_width
-from cnewscls.formats.source import Part, Request, Source, empty_source
+from cnewscls.formats.source import Part, Request, Source, check_width, empty_source
 from cnewscls.formats.streams import Text
 from cnewscls.formats.tables import grouped
 

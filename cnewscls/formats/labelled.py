@@ -13,7 +13,13 @@ import pyarrow.compute as pc
 
 from cnewscls.errors import InputError, without_secrets
 from cnewscls.formats.arrays import from_numpy, from_strings, to_numpy
-from cnewscls.formats.columns import (
+from cnewscls.formats.labels import LabelColumn, LabelRules, joiner_of
+from cnewscls.formats.location import is_many, join
+from cnewscls.formats.reader import open_sources
+from cnewscls.formats.source import (
+    Part,
+    Request,
+    Source,
     column_names,
     find_column,
     find_label_column,
@@ -21,11 +27,7 @@ from cnewscls.formats.columns import (
     join_text,
     missing_column,
 )
-from cnewscls.formats.labels import LabelColumn, LabelRules, joiner_of
-from cnewscls.formats.location import is_many, join
-from cnewscls.formats.reader import open_sources
-from cnewscls.formats.source import Part, Request, Source
-from cnewscls.formats.text_writers import without_formula_guard
+from cnewscls.formats.writer import without_formula_guard
 from cnewscls.settings.reading import ReadOptions
 
 __all__ = ["LabelRules", "LabelledSource", "read_labelled"]

@@ -15,8 +15,7 @@ import pyarrow as pa
 
 from cnewscls.errors import InputError
 from cnewscls.formats.arrays import from_numpy, from_strings, to_numpy
-from cnewscls.formats.columns import join_text
-from cnewscls.formats.source import Part, Source
+from cnewscls.formats.source import Part, Source, join_text
 from cnewscls.formats.streams import Stream, Text
 from cnewscls.settings.reading import ReadOptions
 

@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from cnewscls.errors import InputError
 from cnewscls.formats.arrays import from_bytes, spans
-from cnewscls.formats.columns import fold, string_schema
 from cnewscls.formats.labels import FASTTEXT_PREFIX, MAX_LABEL_CHARS, read_class_list, tidy_label
-from cnewscls.formats.source import Part, Request, Source
+from cnewscls.formats.source import Part, Request, Source, fold, string_schema
 from cnewscls.formats.streams import Text
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,16 @@ from dataclasses import replace
 import pyarrow as pa
 
 from cnewscls.errors import InputError, UsageError
-from cnewscls.formats import delimited, excel, folders, jsonl, lines, parquet
-from cnewscls.formats.archive import Member
+from cnewscls.formats import columnar, excel, folders, jsonl, lines, tables
 from cnewscls.formats.arrays import from_strings, is_utf8
-from cnewscls.formats.columns import (
+from cnewscls.formats.folders import Folder, Member, data_files
+from cnewscls.formats.location import is_many, named_format
+from cnewscls.formats.source import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Part,
+    Request,
+    Source,
     choose_text_columns,
     column_names,
     column_text,
@@ -22,9 +28,6 @@ from cnewscls.formats.columns import (
     is_review_sheet,
     is_valid,
 )
-from cnewscls.formats.folders import Folder, data_files
-from cnewscls.formats.location import is_many, named_format
-from cnewscls.formats.source import BATCH_BYTES, BATCH_ROWS, Part, Request, Source
 from cnewscls.formats.streams import Stream, Text
 from cnewscls.settings.reading import ReadOptions
 
@@ -167,7 +170,7 @@ def _read(stream: Stream, request: Request) -> Source:
     if given == "folders":
         raise UsageError(f"--format folders is for labelled data in a folder, not for {stream.name}.")
     if (given or named) == "parquet" or (not given and re.match(rb"PAR1[\x15\x19]", stream.head)):
-        source = parquet.read(stream, request)
+        source = columnar.read(stream, request)
         if request.options.encoding_errors != "replace":
             source.parts = _undamaged(source, source.parts)
         return source
@@ -182,7 +185,7 @@ def _read(stream: Stream, request: Request) -> Source:
     if format == "jsonl":
         return jsonl.read(text, request)
     if format in ("csv", "tsv"):
-        return delimited.read(text, request, format)
+        return tables.read(text, request, format)
     return lines.read(text, request)
 
 
@@ -192,14 +195,14 @@ def _text_format(text: Text, request: Request, named: str | None) -> str:
     if not named and re.match(r'\s*(\[\s*)?\{\s*"', text.head):
         return "jsonl"
     if named == "tsv":
-        headless = not request.options.text_columns and not delimited.has_header(text, request, "\t")
+        headless = not request.options.text_columns and not tables.has_header(text, request, "\t")
         labelled = lines.looks_labelled(text) and (
             request.needs_labels or lines.has_model_labels(text, request)
         )
         return "labelled" if headless and labelled else "tsv"
-    if delimited.starts_with_header(text, request, "\t"):
+    if tables.starts_with_header(text, request, "\t"):
         return "tsv"
-    return "csv" if not named and delimited.starts_with_header(text, request, ",") else "lines"
+    return "csv" if not named and tables.starts_with_header(text, request, ",") else "lines"
 
 
 def _undamaged(source: Source, parts: Iterable[Part]) -> Iterator[Part]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import xxhash
 
-from cnewscls.formats.columns import find_column
+from cnewscls.formats.source import find_column
 
 UNSURE_COLUMN = "unsure_rank"  # only a sheet of the least confident rows has it
 CELL_UNITS = 32_000  # Excel's cell holds 32,767 UTF-16 code units; the rest is room for the marker

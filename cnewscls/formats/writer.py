@@ -1,7 +1,13 @@
-"""Writing batches in the format, and with the compression, that a name asks for."""
+"""Writing batches in the format, and with the compression, that a name asks for.
 
+The text formats import pyarrow.compute where they use it, because a Parquet job starts faster without it.
+"""
+
+import codecs
 import io
+import json
 import lzma
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -9,11 +15,27 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from cnewscls.errors import UsageError
-from cnewscls.formats import parquet
+from cnewscls.formats import columnar
+from cnewscls.formats.arrays import (
+    HOLDS_JSON,
+    NULL_IS_ABSENT,
+    as_text,
+    contents,
+    decoded,
+    from_strings,
+    is_utf8,
+    marked,
+    text_scalar,
+    to_json,
+    widened,
+)
 from cnewscls.formats.atomic import writing
 from cnewscls.formats.location import STREAM, named_compression, named_format
 from cnewscls.formats.source import Source
 from cnewscls.settings.reading import OUTPUT_FORMATS
+
+_FORMULA = r"([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
 class Writer(Protocol):
@@ -46,18 +68,13 @@ def open_writer(
     stream = _compressing(lent, named_compression(name))
     try:
         if format == "parquet":
-            file = parquet.RowGroupWriter(stream, schema, source)
+            file = columnar.RowGroupWriter(stream, schema, source)
             yield file
             file.close()
+        elif format == "jsonl":
+            yield JsonLinesWriter(stream, schema)
         else:
-            from cnewscls.formats import text_writers  # imports pyarrow.compute, which Parquet does without
-
-            if format == "jsonl":
-                yield text_writers.JsonLinesWriter(stream, schema)
-            else:
-                yield text_writers.DelimitedWriter(
-                    stream, schema, format, spreadsheet_safe, to_file=name != STREAM
-                )
+            yield DelimitedWriter(stream, schema, format, spreadsheet_safe, to_file=name != STREAM)
         stream.close()
     finally:
         lent.cut_off = True
@@ -87,3 +104,92 @@ class _Lent(io.RawIOBase):
             with writing(self._name):
                 self._sink.write(data)
         return len(data)
+
+
+class DelimitedWriter:
+    """Quotes where needed, as spreadsheets do. Excel reads UTF-8 only after a BOM."""
+
+    def __init__(
+        self, sink: Any, schema: pa.Schema, format: str, spreadsheet_safe: bool, to_file: bool
+    ) -> None:
+        self.sink, self.schema, self.spreadsheet_safe = sink, schema, spreadsheet_safe
+        self.delimiter = "," if format == "csv" else "\t"
+        self.line_end = "\r\n" if format == "csv" and to_file else "\n"
+        # A row of one empty field would be a blank line.
+        self.needs_quotes = f'["\r\n{self.delimiter}]' + "|^$" * (len(schema) == 1)
+        if to_file and (format == "csv" or spreadsheet_safe):
+            sink.write(codecs.BOM_UTF8)
+        self._write_rows([widened(from_strings([name])) for name in schema.names])
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._write_rows([as_text(*pair) for pair in zip(self.schema, batch.columns, strict=True)])
+
+    def _write_rows(self, columns: list[pa.LargeStringArray]) -> None:
+        between, end = text_scalar(self.delimiter), text_scalar(self.line_end)
+        pieces = [piece for column in columns for piece in (self._cells(column), between)]
+        data = contents(_concatenated(*pieces[:-1], end))
+        self.sink.write(data if is_utf8(data) else bytes(data).decode(errors="backslashreplace").encode())
+
+    def _cells(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
+        import pyarrow.compute as pc
+
+        if self.spreadsheet_safe:
+            formula = pc.and_not(
+                pc.match_substring_regex(texts, f"^{_FORMULA}"), pc.match_substring_regex(texts, _NUMBER)
+            )
+            texts = pc.if_else(formula, _concatenated(text_scalar("'"), texts), texts)
+        special = pc.match_substring_regex(texts.view(pa.large_binary()), self.needs_quotes)
+        if not special.true_count:
+            return texts
+        quote = pc.if_else(special, text_scalar('"'), text_scalar(""))
+        return _concatenated(quote, pc.replace_substring(texts, '"', '""'), quote)
+
+
+def without_formula_guard(texts: pa.LargeStringArray) -> pa.LargeStringArray:
+    """Takes off the `'` that a spreadsheet-safe file has before a cell that starts like a formula."""
+    import pyarrow.compute as pc
+
+    return pc.replace_substring_regex(texts, f"^'{_FORMULA}", r"\1")
+
+
+def _concatenated(*pieces: Any) -> pa.LargeStringArray:
+    import pyarrow.compute as pc
+
+    return pc.binary_join_element_wise(*pieces, text_scalar(""))
+
+
+class JsonLinesWriter:
+    def __init__(self, sink: Any, schema: pa.Schema) -> None:
+        self.sink, self.schema = sink, schema
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        columns = [_members(*pair) for pair in zip(self.schema, batch.columns, strict=True)]
+        text = "".join(["{" + ", ".join(filter(None, row)) + "}\n" for row in zip(*columns, strict=True)])
+        for line_break in "\x85\u2028\u2029":  # legal in JSON, but many readers split lines at them
+            text = text.replace(line_break, f"\\u{ord(line_break):04x}")
+        self.sink.write(text.encode())
+
+
+def _members(field: pa.Field, array: pa.Array) -> list[str]:
+    """`"key": value` for each row, or "" where the key is left out."""
+    key, array = to_json(field.name) + ": ", decoded(array)
+    null = "" if marked(field, NULL_IS_ABSENT) else key + "null"
+    nulls = array.is_null().to_pylist()
+    return [
+        null if is_null else key + value for is_null, value in zip(nulls, _json(field, array), strict=True)
+    ]
+
+
+def _json(field: pa.Field, array: pa.Array) -> list[str]:
+    if marked(field, HOLDS_JSON):
+        return array.to_pylist()
+    kind = array.type
+    if kind == pa.float64():
+        return [repr(x) if x is not None and math.isfinite(x) else "null" for x in array.to_pylist()]
+    raw = as_text(field, array).view(pa.large_binary()).to_pylist()
+    texts = [value.decode(errors="backslashreplace") for value in raw]
+    if pa.types.is_floating(kind):
+        return ["null" if text in ("nan", "inf", "-inf") else text for text in texts]
+    if kind.num_fields or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):
+        return texts
+    return list(map(json.JSONEncoder(ensure_ascii=False).encode, texts))
