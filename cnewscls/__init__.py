@@ -9,13 +9,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from cnewscls.batch.job import classify
+    from cnewscls.batch.review import review
     from cnewscls.errors import CnewsclsError
     from cnewscls.exporting.export import export_onnx
     from cnewscls.inference.classifier import Classifier, Prediction
     from cnewscls.training.run import train
 
 __version__ = "1.0.0"
-__all__ = ["Classifier", "CnewsclsError", "Prediction", "classify", "export_onnx", "train"]
+__all__ = ["Classifier", "CnewsclsError", "Prediction", "classify", "export_onnx", "review", "train"]
 
 _HOMES = {
     "Classifier": "inference.classifier",
@@ -23,6 +24,7 @@ _HOMES = {
     "Prediction": "inference.classifier",
     "classify": "batch.job",
     "export_onnx": "exporting.export",
+    "review": "batch.review",
     "train": "training.run",
 }
 

@@ -28,8 +28,9 @@ FLAGS = {
     "classify": """
         input output --model --format --text-column --sheet --encoding --encoding-errors --class-list
         --device --precision --top-k --min-confidence --probabilities --prefix --workers --overwrite
-        --output-format --keep-columns --spreadsheet-safe --summary --scheduler
+        --output-format --keep-columns --spreadsheet-safe --summary --scheduler --keep-finished --by
     """,
+    "review": "input output --model --rows --unsure --seed --keep-columns --overwrite --text-column",
     "evaluate": """
         data --model --json --target-precision --by --against --report --format --text-column --label-column
         --sheet --encoding --encoding-errors --class-list --skip-bad-rows --device --precision
@@ -46,6 +47,7 @@ ARGUMENTS = {
     "train": "train model config resume overwrite progress options",
     "export_onnx": "model precision val",
     "classify": "input output model progress options",
+    "review": "input output model progress options",
     "Classifier.load": "dir device precision",
     "Classifier.predict": "self texts min_confidence",
     "Classifier.predict_proba": "self texts",
@@ -77,6 +79,7 @@ def test_the_public_names():
         "Prediction",
         "classify",
         "export_onnx",
+        "review",
         "train",
     ]
     assert cnewscls.Prediction._fields == ("label", "confidence", "status")

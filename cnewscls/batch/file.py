@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import chain
@@ -12,13 +13,16 @@ from cnewscls.batch.journal import Journal
 from cnewscls.batch.labelling import JobPlan, Labeller, digest
 from cnewscls.batch.summary import Statistics
 from cnewscls.errors import InputError, OutputError
+from cnewscls.formats.arrays import from_strings
 from cnewscls.formats.atomic import NAME_BYTES, fingerprint, hidden_file, is_stream, replacing
+from cnewscls.formats.folders import partition_values
 from cnewscls.formats.location import exists, is_many, is_remote
-from cnewscls.formats.source import Source
+from cnewscls.formats.source import Source, column_names, find_column, join_text, missing_column
 from cnewscls.inference.columns import extend_schema, prediction_schema
 from cnewscls.parallel import ordered_map, read_ahead
 
-Rows = tuple[pa.RecordBatch, pa.LargeStringArray]  # the columns to copy, and the texts
+Rows = tuple[pa.RecordBatch, pa.LargeStringArray]  # the columns to copy, then any groups; and the texts
+Grouping = Callable[[pa.RecordBatch], pa.Array]  # each row's group, as text
 FINISHED = "user.cnewscls.finished"  # an extended attribute of a finished output
 
 Report = Callable[[int, float | None], None]  # rows just written, and the fraction of the input done
@@ -47,14 +51,20 @@ def classify_file(
             stack.push(lambda failure, *_: None if failure else _mark_finished(output, stamp, plan))
         sink = stack.enter_context(replacing(output, overwrite=overwrite))
 
-        rows = _read(source, kept, reading)
+        rows = _read(source, kept, _grouping(input, source, plan.job.by), reading)
         if stamp:  # a pipe is read on this thread, where Ctrl-C can end the wait for it
             rows = stack.enter_context(closing(read_ahead(rows)))
         with plan.open_writer(sink, output, schema, source) as writer:
             for batch, predicted in _predicted(rows, added, labeller, journal, statistics):
                 labeller.pool.check()
                 start = time.perf_counter()
-                writer.write(pa.RecordBatch.from_arrays([*batch.columns, *predicted.columns], schema=schema))
+                columns = [*batch.columns[: len(kept)], *predicted.columns]
+                writer.write(pa.RecordBatch.from_arrays(columns, schema=schema))
+                groups = batch.column(len(kept)) if plan.job.by is not None else None
+                prefix = plan.columns.prefix
+                statistics.count_written(
+                    predicted[f"{prefix}label"], predicted[f"{prefix}confidence"], groups
+                )
                 statistics.spend("write", start)
                 read = source.fraction()  # several batches ahead of what is written
                 report(len(batch), read and read * min(statistics.rows / reading.rows, 1))
@@ -68,6 +78,7 @@ def classify_file(
         if journal:
             journal.finish()
     statistics.seconds.update(reading.seconds)
+    statistics.warnings.update(source.request.warnings)
     return statistics
 
 
@@ -89,23 +100,45 @@ def _seal(output: str, stamp: str, plan: JobPlan) -> bytes:
     return digest(plan.output_keys[0], stamp, fingerprint(output)).encode()
 
 
+def wanted_columns(input: str, names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """The columns that `--keep-columns` names. A comma separates two names, unless it is part of one."""
+    parts = [part for name in wanted for part in ([name] if name in names else name.split(",")) if part]
+    if missing := [part for part in parts if part not in names]:
+        raise InputError(
+            f"{input} has no column {missing[0]!r} for --keep-columns. It has: {', '.join(names)}."
+        )
+    return list(dict.fromkeys(parts))
+
+
 def _kept_columns(input: str, schema: pa.Schema, wanted: Sequence[str]) -> list[int]:
     """Positions, in the input's order: names may repeat."""
-    names = {
-        part for name in wanted for part in ([name] if name in schema.names else name.split(",")) if part
-    }
-    if missing := sorted(names - set(schema.names)):
-        raise InputError(
-            f"{input} has no column {missing[0]!r} for --keep-columns. It has: {', '.join(schema.names)}."
-        )
+    names = set(wanted_columns(input, schema.names, wanted))
     return [index for index, name in enumerate(schema.names) if name in names or not wanted]
 
 
-def _read(source: Source, kept: list[int], statistics: Statistics) -> Iterator[Rows]:
+def _grouping(input: str, source: Source, by: str | None) -> Grouping | None:
+    """`by` names a column, a path into one, or a partition folder such as `source=sina`."""
+    if by is None:
+        return None
+    names, partition = column_names(source.schema, source.paths), partition_values(input.replace(os.sep, "/"))
+    if (column := find_column(names, by)) is not None:
+        return lambda batch: join_text(batch, [column])
+    if by in partition:
+        return lambda batch: pa.repeat(from_strings([partition[by] or ""])[0], len(batch))
+    raise missing_column(source.name, f"column {by!r}", names, "--by")
+
+
+def _read(
+    source: Source, kept: list[int], grouping: Grouping | None, statistics: Statistics
+) -> Iterator[Rows]:
     start = time.perf_counter()
     for batch in source.batches():
         if len(batch):
-            rows = batch.select(kept), source.texts(batch)
+            payload = batch.select(kept)
+            rows = (
+                payload.append_column("group", grouping(batch)) if grouping else payload,
+                source.texts(batch),
+            )
             statistics.rows += len(batch)
             statistics.spend("read", start)
             yield rows
@@ -122,6 +155,9 @@ def _predicted(
     """Input rows beside their predictions: the journal's first, then new ones."""
     rest: list[Rows] = []  # of a batch inside which a record ended; batches differ between devices
     for predicted, counted in journal.replay(added) if journal else ():
+        if counted.statuses.get("unsure") and not counted.unsure_labels:  # the first release's journal
+            pairs = zip(predicted.column(0).to_pylist(), predicted.column(2).to_pylist(), strict=True)
+            counted.unsure_labels = Counter(label for label, status in pairs if status == "unsure")
         statistics.add(counted)
         while len(predicted) and (batch := rest.pop() if rest else next(rows, None)):
             (kept, texts), count = batch, min(len(batch[1]), len(predicted))

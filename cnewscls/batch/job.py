@@ -27,11 +27,11 @@ from cnewscls.batch.labelling import JobPlan, Labeller
 from cnewscls.batch.summary import Files, Meter, Statistics, summarise, write_summary
 from cnewscls.bundle import model_files, pinned, read_manifest, serving_hashes
 from cnewscls.errors import InputError, UsageError, without_secrets
-from cnewscls.formats.atomic import check_writes, locked, remove_leftovers, side_inputs
+from cnewscls.formats.atomic import check_writes, is_stream, locked, remove_leftovers, side_inputs
 from cnewscls.formats.location import exists, is_many, is_remote, join
 from cnewscls.formats.writer import output_format
 from cnewscls.parallel import Pool
-from cnewscls.settings.fields import default_model, reject_unknown
+from cnewscls.settings.fields import default_model, flag_name, reject_unknown
 from cnewscls.settings.job import JobOptions
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress, silent
@@ -111,9 +111,12 @@ def classify(
         statistics = _one_file(input, output, plan, start, files, meter)
 
     summary = {"input": without_secrets(input), "output": without_secrets(output), "model": folder}
-    summary |= summarise(statistics, files, manifest, runtime.precision, time.perf_counter() - started)
+    review = _review_command(input, output, os.fspath(model or default_model()), reading, runtime)
+    seconds = time.perf_counter() - started
+    summary |= summarise(statistics, files, manifest, runtime.precision, seconds, job.by, review)
     for warning in summary["warnings"]:
-        logger.warning("%s", warning)
+        if warning not in statistics.warnings or (many and job.scheduler):  # readers here log their own
+            logger.warning("%s", warning)
     if job.summary:
         write_summary(job.summary, summary)
     if files.failed:
@@ -152,6 +155,23 @@ def _many_files(
             meter.end_file(ended, files.total, statistics.rows)
         finish(output, sources, files)
     return statistics
+
+
+def _review_command(
+    input: str, output: str, model: str, reading: ReadOptions, runtime: RuntimeOptions
+) -> list[str]:
+    """The command that samples what this job read. A pipe cannot be read again, but its output can."""
+    if is_stream(input) and not is_stream(output):
+        input, reading = output, ReadOptions(text_columns=reading.text_columns)
+    command = ["cnewscls", "review", f"./{input}" if input.startswith("-") and input != "-" else input]
+    command += ["check.xlsx", *["--model", model] * (model != "model")]
+    for settings in (reading, runtime):
+        for field in dataclasses.fields(settings):
+            value, flag = getattr(settings, field.name), flag_name(field)
+            if value != field.default and field.name not in ("label_column", "skip_bad_rows"):
+                for item in value if isinstance(value, tuple) else [value]:
+                    command += [flag] if item is True else [flag, str(item)]
+    return list(map(without_secrets, command))
 
 
 def _absolute(path: str) -> str:

@@ -27,13 +27,14 @@ LABELS_SHOWN = 20
 def command(input: str, output: str, model: str, **options: Any) -> None:
     """Label every row of a file, folder or glob.
 
-    The output has the input's rows and columns, then pred_label, pred_confidence and pred_status.
-    After an interruption, the same command goes on where it stopped. `-` is stdin or stdout.
+    The output has the input's rows and columns, followed by pred_label, pred_confidence and pred_status.
+    After an interruption, the same command resumes where it stopped. `-` means stdin or stdout.
 
     \b
     Examples:
       cnewscls classify in.parquet out.parquet
       cnewscls classify crawl/ labelled/ --text-column title --text-column body
+      cnewscls classify crawl/ labelled/ --summary tonight.json --by source
     """
     # Collecting among the objects that imports and compiled kernels make would take a third of a small job.
     gc.disable()
@@ -66,6 +67,8 @@ def _report(summary: dict[str, Any]) -> None:
         lines.append(f"Files: {files['done']:,} written, {files['skipped']:,} already done")
     if summary["rows"]:
         lines.append(f"Statuses: {_counts(summary['statuses'])}")
+    if summary["mean_confidence"] is not None:
+        lines.append(f"Mean confidence: {summary['mean_confidence']:.2f}")
     unsure = summary["unsure_labels"]
     sure = {label: rows - unsure[label] for label, rows in summary["labels"].items()}
     for title, counts in (("Labels", sure), ("Labels of the unsure rows", unsure)):

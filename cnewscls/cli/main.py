@@ -16,7 +16,7 @@ from cnewscls.cli.terminal import StderrHandler, printable_message
 from cnewscls.errors import CnewsclsError, UsageError
 from cnewscls.settings.machine import ONNX_LOG_VARIABLE
 
-COMMANDS = ("train", "export-onnx", "classify", "evaluate", "predict", "audit", "segment", "info")
+COMMANDS = ("train", "export-onnx", "classify", "review", "evaluate", "predict", "audit", "segment", "info")
 
 
 class Commands(click.Group):

@@ -24,6 +24,7 @@ from cnewscls.evaluation.metrics import (
     top_label,
 )
 from cnewscls.formats.labelled import read_labelled
+from cnewscls.formats.sheets import is_random_sample
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress, silent
@@ -157,10 +158,13 @@ def evaluate(
     if not tally.gold:
         raise InputError(f"{data} has no labelled rows. Check the path, or pass --format.")
     answers = tally.answers(0)
-    metrics = summarise(answers) | {
+    metrics: Metrics = summarise(answers) | {
         "skipped": {"blank": source.blank, "bad": len(source.bad)},
         "target": {"precision": target_precision, "reached": threshold_for(answers, target_precision)},
     }
+    if source.is_sheet:
+        metrics["skipped"]["unfilled"] = source.unfilled
+        metrics["random_sample"] = is_random_sample(source.column_names)
     if keep:
         metrics["by"] = {"column": by, "groups": _by_group(answers, tally.groups)}
     if old:

@@ -1,12 +1,23 @@
 """Review sheets: writing one for an editor, and recognising its texts when it comes back."""
 
+import io
+import math
 import re
 from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any, BinaryIO
 
+import pyarrow as pa
 import xxhash
 
-from cnewscls.formats.source import find_column
+from cnewscls.errors import UsageError
+from cnewscls.formats.arrays import from_strings
+from cnewscls.formats.atomic import writing
+from cnewscls.formats.location import suffixes
+from cnewscls.formats.source import find_column, string_schema
+from cnewscls.formats.writer import open_writer
 
+COLUMNS = ("file", "row", "text", "suggested_label", "label")
 UNSURE_COLUMN = "unsure_rank"  # only a sheet of the least confident rows has it
 CELL_UNITS = 32_000  # Excel's cell holds 32,767 UTF-16 code units; the rest is room for the marker
 
@@ -14,6 +25,13 @@ _MARKER = re.compile(r" ?… ?\[cut ([0-9a-f]{16})\]\s*\Z")
 # Spreadsheets change line ends, trim spaces, and drop the characters that XML cannot hold.
 _UNSTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ufeff\ufffe\uffff]+")
 _XML_ESCAPE = re.compile(r"_(?=x[0-9a-fA-F]{4}_)")  # a workbook reads `_x0041_` as `A`
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+_WIDTHS = {"file": 18, "row": 9, "text": 90, "suggested_label": 18, "label": 18}  # in digits
+_OTHER_WIDTH = 24
+_LINE_POINTS, _LINES_SHOWN = 15, 8
+
+Cells = Sequence[str | int]
 
 
 def text_key(text: str) -> int:
@@ -40,6 +58,86 @@ def fit_cell(text: str) -> str:
 def is_random_sample(column_names: Sequence[str]) -> bool:
     """Whether a sheet with these columns was drawn at random, and not with `review --unsure`."""
     return find_column(column_names, UNSURE_COLUMN) is None
+
+
+def check_sheet_name(sheet: str) -> None:
+    """Refuse a sheet that cannot be written, before any work is done."""
+    if suffixes(sheet)[-1:] not in ([".xlsx"], [".csv"]):
+        raise UsageError(f"{sheet}: a sheet's name must end in .xlsx or .csv.")
+    if _is_workbook(sheet) and not find_spec("openpyxl"):
+        raise UsageError(
+            f"{sheet} is a workbook. Run `pip install openpyxl python-calamine`, or name a .csv file."
+        )
+
+
+def write_sheet(
+    sink: BinaryIO, sheet: str, header: Sequence[str], rows: Sequence[Cells], labels: Sequence[str]
+) -> None:
+    """`header` starts with `COLUMNS`, each text has been through `fit_cell`, and `labels` are offered."""
+    if _is_workbook(sheet):
+        content = _workbook(header, rows, labels)
+        with writing(sheet):
+            sink.write(content)
+        return
+    schema = string_schema(header)
+    columns = [from_strings(list(map(str, column))) for column in zip(*rows, strict=True)]
+    with open_writer(sink, sheet, schema, spreadsheet_safe=True) as writer:
+        writer.write(pa.RecordBatch.from_arrays(columns, schema=schema))
+
+
+def _is_workbook(sheet: str) -> bool:
+    return suffixes(sheet)[-1] == ".xlsx"
+
+
+def _workbook(header: Sequence[str], rows: Sequence[Cells], labels: Sequence[str]) -> bytes:
+    from openpyxl import Workbook
+    from openpyxl.styles import Alignment, Font, PatternFill
+    from openpyxl.worksheet.datavalidation import DataValidation
+
+    book = Workbook()
+    sheet = book.active
+    sheet.title, sheet.freeze_panes = "review", "A2"
+    for column, name in enumerate(header, 1):
+        cell = _put(sheet, 1, column, name)
+        cell.font, cell.fill = Font(bold=True), PatternFill("solid", fgColor="D9E1F2")
+        sheet.column_dimensions[cell.column_letter].width = _WIDTHS.get(name, _OTHER_WIDTH)
+    wrapped, to_fill = Alignment(wrap_text=True, vertical="top"), PatternFill("solid", fgColor="FFF2CC")
+    for number, cells in enumerate(rows, 2):
+        for column, value in enumerate(cells, 1):
+            _put(sheet, number, column, value).alignment = wrapped
+        label = sheet.cell(number, len(COLUMNS))
+        label.number_format, label.fill = "@", to_fill  # as text, a typed `01` or `1-2` is no number or date
+        sheet.row_dimensions[number].height = _height(str(cells[COLUMNS.index("text")]))
+
+    # A list within the rule could hold neither commas nor more than 255 characters.
+    choices = book.create_sheet("labels")
+    choices.sheet_state = "hidden"
+    for number, name in enumerate(labels, 1):
+        _put(choices, number, 1, name)
+    drop_down = DataValidation(
+        "list", f"labels!$A$1:$A${len(labels)}", allow_blank=True, showErrorMessage=False
+    )
+    drop_down.add(f"E2:E{len(rows) + 1}")
+    sheet.add_data_validation(drop_down)
+
+    content = io.BytesIO()
+    book.save(content)
+    return content.getvalue()
+
+
+def _put(sheet: Any, row: int, column: int, value: str | int) -> Any:
+    if isinstance(value, int) or not value:
+        return sheet.cell(row, column, value or None)
+    cell = sheet.cell(row, column, _escaped(_NOT_XML.sub(" ", value)))
+    # openpyxl would take `=1+1` for a formula and `#N/A` for an error, and so would Excel after an edit.
+    cell.data_type, cell.quotePrefix = "s", True
+    return cell
+
+
+def _height(text: str) -> int:
+    """Enough for a text's opening. At its own height, an article would fill the screen."""
+    lines = math.ceil(2 * len(text) / _WIDTHS["text"]) + text.count("\n")
+    return _LINE_POINTS * min(lines, _LINES_SHOWN) + 4
 
 
 def _escaped(text: str) -> str:

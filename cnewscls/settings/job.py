@@ -1,4 +1,4 @@
-"""How a job runs, and what it writes."""
+"""How the jobs over a whole input run, and what they write: `classify`, `segment` and `review`."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,9 @@ class RunOptions(Settings):
     """What `classify` and `segment` share."""
 
     workers: int | None = setting(
-        None, "Threads to work on.  [default: all usable cores]", low=1, metavar="N"
+        None, "The number of threads.  [default: one for each usable core]", low=1, metavar="N"
     )
-    overwrite: bool = setting(False, "Replace an existing output, once the new one is whole.")
+    overwrite: bool = setting(False, "Replace an existing output, once the new one is complete.")
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,30 @@ class JobOptions(RunOptions):
         False, "In a folder, keep the files that an earlier model labelled, and label only the others."
     )
     keep_columns: tuple[str, ...] = setting(
-        (), "Copy only these input columns. Repeat it, or use commas.", metavar="NAMES"
+        (), "Copy only these input columns. Repeat the flag, or use commas.", metavar="NAMES"
     )
-    spreadsheet_safe: bool = setting(False, "In CSV and TSV, text that starts like a formula stays text.")
-    summary: str | None = setting(None, "Write the job's figures as JSON.", metavar="FILE.json")
+    spreadsheet_safe: bool = setting(
+        False, "In CSV and TSV, put an apostrophe before text that a spreadsheet would run as a formula."
+    )
+    summary: str | None = setting(
+        None, "Write the job's statistics and warnings to this file, as JSON.", metavar="FILE.json"
+    )
     scheduler: str | None = setting(
-        None, "Run on the Dask cluster at this address; `local` starts one.", metavar="ADDRESS"
+        None, "Run on the Dask cluster at this address. `local` starts one.", metavar="ADDRESS"
     )
+    by: str | None = setting(
+        None, "Also give statistics and drift warnings for each value of this column.", metavar="COLUMN"
+    )
+
+
+@dataclass(frozen=True)
+class ReviewOptions(Settings):
+    rows: int = setting(100, "The number of rows in the sheet.", low=1, high=100_000, metavar="N")
+    unsure: bool = setting(False, "Take the least confident rows instead of a random sample.")
+    seed: int | None = setting(
+        None, "Draw the same sample on every run.  [default: a new sample]", low=0, metavar="N"
+    )
+    keep_columns: tuple[str, ...] = setting(
+        (), "Add these input columns, such as a URL. Repeat the flag, or use commas.", metavar="NAMES"
+    )
+    overwrite: bool = setting(False, "Replace an existing sheet, with any labels that were typed into it.")

@@ -130,6 +130,16 @@ def test_a_folder_is_spread_and_a_bad_file_is_named(
     assert cluster.jobs() == []
 
 
+def test_the_statistics_are_those_of_a_local_job(tmp_path, cluster, classify, parts, model_of):
+    cluster.staff(2)
+    folder, options = parts(300, 400), {"model": model_of("ngram"), "by": "text"}
+    for input, suffix in ((folder, ""), (folder / "00.parquet", ".csv")):
+        local = classify(input, tmp_path / f"local{suffix}", **options)
+        spread = classify(input, tmp_path / f"spread{suffix}", scheduler=cluster.address, **options)
+        for key in ("mean_confidence", "by", "labels", "warnings"):
+            assert spread[key] == local[key]
+
+
 def test_one_file_is_spread_and_survives_a_killed_worker(tmp_path, cluster, classify, big, big_labelled):
     cluster.staff(2)
 

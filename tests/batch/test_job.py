@@ -148,11 +148,12 @@ def test_the_summary_agrees_with_the_output(tmp_path, classify, rows, tiny_casca
 def test_text_unlike_the_training_data_gives_a_warning(tmp_path, classify, caplog, text, warning):
     source = write(pa.table({"text": [text] * 100}), tmp_path / "in.parquet")
     with caplog.at_level(logging.WARNING, "cnewscls"):
-        [found] = classify(source, tmp_path / "out.parquet")["warnings"]
-    assert warning in found and found in caplog.text
+        warnings = classify(source, tmp_path / "out.parquet")["warnings"]
+    [found] = [found for found in warnings if warning in found]
+    assert "cnewscls review" in found and found in caplog.text
 
 
-def test_a_cascade_warns_when_its_gate_doubts_most_rows(tmp_path, classify, tiny_cascade):
+def test_a_cascade_warns_when_its_first_stage_doubts_most_rows(tmp_path, classify, tiny_cascade):
     source = write(pa.table({"text": ["的了在是"] * 100}), tmp_path / "in.parquet")
     warnings = classify(source, tmp_path / "out.parquet", model=tiny_cascade)["warnings"]
     assert any("100% of the texts were too doubtful" in warning for warning in warnings)

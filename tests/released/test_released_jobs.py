@@ -52,7 +52,10 @@ def test_a_half_written_journal_is_resumed(about, max_chars):
     set_max_chars(max_chars)
     summary = cnewscls.classify("jobs/in.parquet", "jobs/out.parquet", model="cascade", device="cpu")
     assert 500 <= summary["resumed_rows"] < summary["rows"] == 1200
-    assert_same(pq.read_table("jobs/out.parquet"), pq.read_table("jobs/expected.parquet"))
+    assert_same(pq.read_table("jobs/out.parquet"), expected := pq.read_table("jobs/expected.parquet"))
+    assert summary["mean_confidence"] == pytest.approx(
+        expected["pred_confidence"].to_pandas().mean(), abs=1e-5
+    )
 
 
 def test_a_stored_model_keeps_its_hash(about):

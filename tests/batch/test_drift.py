@@ -1,0 +1,103 @@
+"""Mean confidence in the summary, for the whole job and for each group, and the warnings that follow."""
+
+import shlex
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from cnewscls.batch import summary as summaries
+from cnewscls.errors import InputError
+from tests.batch.jobs import interrupt_after, write
+
+VAGUE = "的了在是"  # known characters that say nothing of a topic
+
+
+def feed(rows, **sizes):
+    """Rows from the sources `good` and `vague`, and a blank one with no source."""
+    texts = [*rows(sizes["good"])["text"].to_pylist(), *[VAGUE] * sizes["vague"], ""]
+    return pa.table({"text": texts, "source": [*["good"] * sizes["good"], *["vague"] * sizes["vague"], None]})
+
+
+@pytest.mark.parametrize("arch", ["ngram", "textrnn-att", "cascade"])
+def test_a_fall_in_confidence_is_a_warning_from_100_rows_up(tmp_path, classify, rows, model_of, arch):
+    def warned(**sizes):
+        source = write(feed(rows, **sizes), tmp_path / "in.parquet")
+        summary = classify(source, tmp_path / "out.parquet", model=model_of(arch), overwrite=True)
+        confidences = pq.read_table(tmp_path / "out.parquet")["pred_confidence"].drop_null()
+        assert summary["mean_confidence"] == pytest.approx(np.mean(confidences), abs=1e-5)
+        return any("mean confidence" in warning for warning in summary["warnings"])
+
+    assert [warned(good=100, vague=0), warned(good=0, vague=99), warned(good=0, vague=100)] == [0, 0, 1]
+
+
+def test_the_warning_ends_in_a_command_that_runs(tmp_path, classify, run_cli, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_model, "my model")
+    write(pa.table({"the body": [VAGUE] * 100}), tmp_path / "-$(crawl)'s.parquet")
+    summary = classify("-$(crawl)'s.parquet", "out.parquet", model="my model", text_columns="the body")
+    program, *arguments = shlex.split(summary["warnings"][0].partition("run: ")[2])
+    assert (program, run_cli(*arguments).returncode) == ("cnewscls", 0)
+    assert (tmp_path / "check.xlsx").exists()
+
+
+def test_one_drifted_source_is_not_lost_among_the_others(tmp_path, classify, rows):
+    source = write(feed(rows, good=3000, vague=100), tmp_path / "in.parquet")
+    summary = classify(source, tmp_path / "out.parquet", by="source", keep_columns="text")
+    groups, found = summary["by"]["groups"], pq.read_table(tmp_path / "out.parquet")
+    assert {name: group["rows"] for name, group in groups.items()} == {"good": 3000, "vague": 100, "": 1}
+    assert summary["warnings"] == groups["vague"]["warnings"] != []
+    assert "source is 'vague'" in summary["warnings"][0]
+    assert groups["good"]["mean_confidence"] == pytest.approx(
+        np.mean(found["pred_confidence"][:3000]), abs=1e-5
+    )
+    labels = found["pred_label"][:3000].to_pylist()
+    assert groups["good"]["label_shares"] == {name: labels.count(name) / 3000 for name in summary["labels"]}
+    assert (groups[""]["mean_confidence"], found.column_names[:2]) == (None, ["text", "pred_label"])
+    with pytest.raises(InputError, match=r"no column 'site'.*--by"):
+        classify(source, tmp_path / "other.parquet", by="site")
+
+
+def test_a_partition_folder_serves_as_the_column(tmp_path, classify, rows):
+    for site, count in (("新浪", 3), ("sohu", 2)):
+        write(rows(count), tmp_path / "in" / f"site={site}" / "a.parquet")
+    groups = classify(tmp_path / "in", tmp_path / "out", by="site")["by"]["groups"]
+    assert {name: group["rows"] for name, group in groups.items()} == {"新浪": 3, "sohu": 2}
+
+
+def test_groups_are_capped_alike_in_any_order_of_the_files(tmp_path, classify, model_of, monkeypatch):
+    monkeypatch.setattr(summaries, "COUNTED_GROUPS", 20)
+    monkeypatch.setattr(summaries, "LISTED_GROUPS", 2)
+    sites = [list(range(100, 200)) + [105] * 9, list(range(199, 99, -1)) + [110] * 4]
+    found = []
+    for folder, order in (("one", sites), ("two", sites[::-1])):
+        for name, site in zip("ab", order, strict=True):
+            write(
+                pa.table({"text": ["比赛"] * len(site), "site": site}), tmp_path / folder / f"{name}.parquet"
+            )
+        found.append(
+            classify(tmp_path / folder, tmp_path / f"{folder}-out", by="site", model=model_of("ngram"))
+        )
+    assert found[0]["by"] == found[1]["by"]
+    counts = {name: group["rows"] for name, group in found[0]["by"]["groups"].items()}
+    assert counts == {"105": 11, "110": 6, "(other)": 196}
+
+
+def test_the_statistics_are_the_same_after_a_resume(tmp_path, classify, rows, model_of):
+    source = write(feed(rows, good=20_000, vague=100), tmp_path / "in.parquet")
+    options = {"model": model_of("ngram"), "min_confidence": 0.9}
+    expected = classify(source, tmp_path / "whole.parquet", by="source", **options)
+    with pytest.raises(KeyboardInterrupt):
+        classify(source, tmp_path / "out.parquet", progress=interrupt_after(1), **options)
+    resumed = classify(source, tmp_path / "out.parquet", by="source", **options)
+    assert 0 < resumed["resumed_rows"] < resumed["rows"]
+    for key in ("mean_confidence", "by", "unsure_labels", "warnings"):
+        assert resumed[key] == expected[key]
+
+
+def test_a_readers_warning_reaches_the_summary_and_is_logged_once(tmp_path, classify, caplog):
+    source = write(pa.table({"text": [{"title": "主队", "body": "夺冠"}]}), tmp_path / "in.parquet")
+    [warning] = classify(source, tmp_path / "out.parquet")["warnings"]
+    assert "is an object" in warning and caplog.text.count(warning) == 1
