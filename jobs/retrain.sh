@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Train into a dated folder, export, compare with the model in use, and switch over unless the new one is
-# significantly worse. Jobs name the link MODELS/current. Nothing is deleted, so a running job keeps its model.
+# significantly worse. Jobs such as nightly.sh name the link MODELS/current. Nothing is deleted, so a running
+# job keeps its model.
 #
 #   jobs/retrain.sh models held-out.csv --train news.csv --cascade -- --by publisher
 set -euo pipefail
@@ -35,7 +36,8 @@ cnewscls "${train[@]}" --model "$new"
 cnewscls export-onnx --model "$new"
 # A job that runs the current model at another precision must find that file in the new one too.
 for precision in fp16 int8; do
-    if [[ -e $current/serving/network.$precision.onnx ]]; then
+    graphs=("$current"/serving/*."$precision".onnx)
+    if [[ -e ${graphs[0]} ]]; then
         cnewscls export-onnx --model "$new" --precision "$precision"
     fi
 done

@@ -4,8 +4,8 @@
     _receipts/<output>.<key>-<model>    that output is finished; the key covers job, input and output
     _SUCCESS                            the last run finished every file
 
-These markers are empty, and speak by their names: one listing reads them all, and Polars passes over only
-empty files. `<model>` is the model's hash. The first release's markers end with the key.
+These completion markers are empty, and their names hold all the information: one listing reads them all,
+and Polars skips only empty files. `<model>` is the model's hash, which the first release's markers lack.
 """
 
 import contextlib
@@ -129,7 +129,7 @@ def find_inputs(input: str, output: str, plan: JobPlan) -> dict[str, str]:
             raise UsageError(f"The output folder {output} holds input files. Choose another output.")
         names = outside
     if not names:
-        raise InputError(f"There are no files in {input}.")
+        raise InputError(f"There are no files in {input}. Check the path.")
     return {target: join(root, name) for target, name in mirror(names, plan.job.output_format).items()}
 
 
@@ -173,7 +173,9 @@ def claim(output: str, targets: dict[str, str], plan: JobPlan, files: Files) -> 
     if files.orphans:
         count, first = len(files.orphans), files.orphans[0]
         logger.warning(
-            "Keeping %d outputs whose input is gone, such as %s. --overwrite removes them.", count, first
+            "Keeping the outputs whose input is gone (%d, such as %s). Pass --overwrite to remove them.",
+            count,
+            first,
         )
     folder.remove(*others)
     folder.touch(f"{MARKERS}/{JOB}.{jobs[0]}")
@@ -198,8 +200,8 @@ def run_task(plan: JobPlan, labeller: Labeller, report: Report, task: FileTask) 
 
 def run_tasks(
     pool: Pool, run: Callable[[FileTask], Statistics | None], tasks: Iterable[FileTask], files: Files
-) -> Iterable[Statistics]:
-    """Statistics as each file ends. A file's failure does not stop the others; that of the set-up does."""
+) -> Iterable[tuple[FileTask, Statistics]]:
+    """Each file as it ends. A bad file does not stop the others, but a bad model or device does."""
     for task, future in pool.as_completed(run, tasks):
         statistics = None
         try:
@@ -214,7 +216,7 @@ def run_tasks(
         else:
             files.done += statistics is not None
             files.skipped += statistics is None
-        yield statistics or Statistics()
+        yield task, statistics or Statistics()
 
 
 def finish(output: str, targets: Iterable[str], files: Files) -> None:

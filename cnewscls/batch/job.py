@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import posixpath
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -38,8 +39,8 @@ from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
 
-# Open files share the labelling threads, which so stay busy while one file ends and the next is opened.
-# Each holds batches, so there are few.
+# Several files share the labelling threads, which keeps those busy while one file ends and the next opens.
+# Each open file holds batches in memory, so there are only a few.
 OPEN_FILES = 4
 
 
@@ -50,9 +51,11 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Backend:
-    labeller: Labeller  # takes one file's batches
-    file_pool: Pool  # takes whole files,
-    run_task: Callable[[FileTask], Statistics | None]  # with this function
+    """`labeller` takes one file's batches, and `file_pool` runs `run_task` on whole files."""
+
+    labeller: Labeller
+    file_pool: Pool
+    run_task: Callable[[FileTask], Statistics | None]
 
 
 Start = Callable[[], AbstractContextManager[Backend]]
@@ -106,12 +109,13 @@ def classify(
     else:
         start = partial(on_threads, folder, runtime, plan, meter.count)
     if many:
-        statistics = _many_files(sources, output, plan, start, files, meter)
+        statistics, written = _many_files(sources, output, plan, start, files, meter)
+        labelled = _new_part(input, sources, written) if files.skipped and written else input
     else:
-        statistics = _one_file(input, output, plan, start, files, meter)
+        statistics, labelled = _one_file(input, output, plan, start, files, meter), input
 
     summary = {"input": without_secrets(input), "output": without_secrets(output), "model": folder}
-    review = _review_command(input, output, os.fspath(model or default_model()), reading, runtime)
+    review = _review_command(labelled, output, os.fspath(model or default_model()), reading, runtime)
     seconds = time.perf_counter() - started
     summary |= summarise(statistics, files, manifest, runtime.precision, seconds, job.by, review)
     for warning in summary["warnings"]:
@@ -123,7 +127,7 @@ def classify(
         names = ", ".join(sorted(files.failed)[:5]) + ", ..." * (len(files.failed) > 5)
         raise InputError(
             f"{len(files.failed):,} of {files.total:,} files failed: {names}. "
-            "The others are done, and the same command will do only these."
+            "The others are finished, so the same command will retry only these."
         )
     return summary
 
@@ -144,17 +148,30 @@ def _one_file(input: str, output: str, plan: JobPlan, start: Start, files: Files
 
 def _many_files(
     sources: dict[str, str], output: str, plan: JobPlan, start: Start, files: Files, meter: Meter
-) -> Statistics:
+) -> tuple[Statistics, dict[str, int]]:
+    """Also gives the rows of each output that this run wrote."""
     if plan.job.scheduler:  # its workers have other working folders
         output, sources = _absolute(output), {name: _absolute(path) for name, path in sources.items()}
-    statistics = Statistics()
+    statistics, written = Statistics(), {}
     with locked(join(output, SUCCESS)), start() as backend:
         tasks = claim(output, sources, plan, files)
-        for ended, counted in enumerate(run_tasks(backend.file_pool, backend.run_task, tasks, files), 1):
+        results = run_tasks(backend.file_pool, backend.run_task, tasks, files)
+        for ended, (task, counted) in enumerate(results, 1):
             statistics.add(counted)
+            if counted.rows:
+                written[task.name] = counted.rows
             meter.end_file(ended, files.total, statistics.rows)
         finish(output, sources, files)
-    return statistics
+    return statistics, written
+
+
+def _new_part(input: str, sources: dict[str, str], written: dict[str, int]) -> str:
+    """The folder that holds this run's inputs and no others, or else the largest of them."""
+    folder = posixpath.commonpath(map(posixpath.dirname, written))
+    others = (name for name in sources if name not in written)
+    if folder and exists(input) and not any(name.startswith(f"{folder}/") for name in others):
+        return join(input, folder)
+    return sources[max(sorted(written), key=written.__getitem__)]
 
 
 def _review_command(
@@ -199,7 +216,7 @@ def _checked_files(input: str, output: str, many: bool, plan: JobPlan, model: st
 def _checked(output: str, many: bool, job: JobOptions) -> JobOptions:
     """The options with the output's format settled."""
     if output == "-" and (many or job.summary == "-"):
-        raise UsageError("stdout can hold only one file. Give the output a name.")
+        raise UsageError("stdout can hold only one file. Name a file or a folder as the output.")
     if many and exists(output) and not is_many(output):
         raise UsageError(f"{output} is a file, and a folder or glob needs a folder to write to.")
     if many:

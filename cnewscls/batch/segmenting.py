@@ -1,4 +1,4 @@
-"""`segment`: a line in, its space-separated words out."""
+"""`segment`: writes each line of a text file with spaces between its words."""
 
 from contextlib import ExitStack, closing
 from functools import partial

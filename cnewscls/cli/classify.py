@@ -48,7 +48,7 @@ def command(input: str, output: str, model: str, **options: Any) -> None:
             summary = classify(input, output, model=model, progress=progress, **options)
     except KeyboardInterrupt:
         click.echo(
-            "Interrupted." + " The same command goes on from here." * ("-" not in (input, output)), err=True
+            "Interrupted." + " The same command resumes from here." * ("-" not in (input, output)), err=True
         )
         sys.stderr.flush()
         os._exit(1)  # the files are in order, and a normal exit would wait for the batches being scored

@@ -18,7 +18,8 @@ from cnewscls.settings.segmenting import SegmenterOptions
 def command(input: str, output: str, encoding: str | None, **options: Any) -> None:
     """Cut each line of a text file into words.
 
-    A line in, its space-separated words out, uncleaned and uncut. `-` is stdin or stdout.
+    Each line of IN becomes one line of OUT, with a space between its words. The text is neither cleaned
+    nor shortened. `-` means stdin or stdout.
 
     \b
     Example:

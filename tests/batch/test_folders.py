@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -116,6 +117,36 @@ def test_another_model_or_option_needs_overwrite_and_redoes_every_file(classify,
     assert counts(classify(crawl, out, top_k=2, overwrite=True)) == (3, 0)
 
 
+def test_keep_finished_gives_only_new_and_changed_files_to_the_new_model(
+    classify, crawl, out, rows, tiny_cascade
+):
+    old = classify(crawl, out)["model_hash"]
+    untouched = (out / PARTS[0]).stat().st_mtime_ns
+    write(rows(7, 500), crawl / PARTS[1])
+    write(rows(9, 600), crawl / "day=3/a.parquet")
+    summary = classify(crawl, out, model=tiny_cascade, keep_finished=True)
+    assert counts(summary) == (2, 2) and (out / PARTS[0]).stat().st_mtime_ns == untouched
+    new = summary["model_hash"]
+    models = [name.rpartition("-")[2] for name in names_in(out / "_receipts") if name.startswith("day")]
+    assert models == [old, new, old, new] and old != new
+
+    assert counts(classify(crawl, out, keep_finished=True)) == (0, 4)
+    with pytest.raises(OutputError, match="--keep-finished"):
+        classify(crawl, out, model=tiny_cascade)
+    assert counts(classify(crawl, out, model=tiny_cascade, overwrite=True)) == (2, 2)
+
+
+def test_a_drift_warning_names_the_new_files_for_review(classify, crawl, out):
+    def reviewed(*names):
+        for count, name in enumerate(names, 100):
+            write(pa.table({"text": ["Пример новости"] * count}), crawl / name)
+        return shlex.split(classify(crawl, out)["warnings"][0].partition("cnewscls review")[2])[0]
+
+    classify(crawl, out)
+    assert reviewed("day=3/a.parquet", "day=3/b.parquet") == str(crawl / "day=3")
+    assert reviewed("day=3/c.parquet", "day=3/d.parquet") == str(crawl / "day=3/d.parquet")
+
+
 def test_a_first_run_that_wrote_nothing_leaves_the_options_open(classify, crawl, out):
     with pytest.raises(InputError, match="3 of 3 files failed"):
         classify(crawl, out, text_columns="txet")
@@ -192,15 +223,16 @@ def test_an_interrupt_stops_every_open_file_and_leaves_only_journals(tmp_path, c
 def test_the_nightly_script_speaks_only_when_something_is_wrong(tmp_path, tiny_model, crawl, out):
     def night():
         environment = os.environ | {"PATH": SCRIPT_PATH, "CNEWSCLS_MODEL": str(tiny_model)}
-        command = [NIGHTLY, crawl, out, tmp_path / "logs"]
+        command = [NIGHTLY, crawl, out, tmp_path / "logs", "--by", "day"]
         return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
 
     quiet = night()
     assert (quiet.returncode, quiet.stdout, quiet.stderr) == (0, "", "")
     write(pa.table({"id": range(100), "text": ["Пример новости"] * 100}), crawl / "day=3/a.parquet")
+    write(pa.table({"id": [0], "text": ["比赛"]}), crawl / "day=4/a.parquet")  # a group with no warning
     drifted = night()
     assert drifted.returncode == 3 and "Drift" in drifted.stderr
     assert sorted(json.loads(path.read_bytes())["rows"] for path in tmp_path.glob("logs/*.json")) == [
-        100,
+        101,
         150,
     ]

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from subprocess import PIPE
 
+import pyarrow.parquet as pq
 import pytest
 
 import cnewscls
@@ -13,11 +14,15 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the script need
 TEST = SAMPLE / "cnews.test.txt"
 
 
-def retrain(*args):
-    command = [ROOT / "jobs" / "retrain.sh", *args]
+def run(script, *args):
+    command = [ROOT / "jobs" / script, *args]
     return subprocess.run(
         command, env=os.environ | {"PATH": SCRIPT_PATH}, capture_output=True, encoding="utf-8"
     )
+
+
+def retrain(*args):
+    return run("retrain.sh", *args)
 
 
 def labels_from(model, texts):
@@ -33,6 +38,18 @@ def test_a_better_model_takes_over_and_a_worse_one_does_not(tmp_path, write_csv,
     assert result.returncode == 0, result.stderr
     before = labels_from(current, texts)
 
+    def night(day, *flags):
+        """The labels in each output, after a new file has arrived."""
+        (tmp_path / "crawl").mkdir(exist_ok=True)
+        (tmp_path / "crawl" / f"{day}.txt").write_text("\n".join(texts[:9]), "utf-8")
+        folders = (tmp_path / name for name in ("crawl", "labelled", "logs"))
+        done = run("nightly.sh", *folders, "--model", current, *flags)
+        assert (done.returncode, done.stderr) == (0, "")
+        outputs = sorted(tmp_path.glob("labelled/*.parquet"))
+        return [pq.read_table(path)["pred_label"].to_pylist() for path in outputs]
+
+    assert night(1) == [before[:9]]
+
     command = [sys.executable, "-m", "cnewscls", "classify", "-", "-", "--model", current]
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, encoding="utf-8") as job:
         assert job.stderr.readline().startswith("Device")  # it has its model, and waits for text
@@ -42,6 +59,9 @@ def test_a_better_model_takes_over_and_a_worse_one_does_not(tmp_path, write_csv,
     second, evaluation = current.resolve(), json.loads((current / "evaluation.json").read_bytes())
     assert (evaluation["against"]["verdict"], evaluation["by"]["column"]) == ("better", "label")
     assert [line.split("\t")[1] for line in output.splitlines()[1:]] == before != labels_from(current, texts)
+    after = labels_from(current, texts[:9])
+    assert night(2) == [before[:9], after] != [after] * 2
+    assert night(3, "--overwrite") == [after] * 3
 
     result = retrain(current.parent, TEST, "--train", bad, "--arch", "ngram")
     assert (result.returncode, current.resolve()) == (1, second)

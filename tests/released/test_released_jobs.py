@@ -47,6 +47,11 @@ def test_a_finished_folder_is_skipped(about, name, max_chars):
     assert (summary["files"]["done"], summary["files"]["skipped"]) == (0, 2)
 
 
+def test_a_finished_folder_is_kept_under_another_model(about):
+    summary = cnewscls.classify("jobs/crawl", "jobs/plain", model="textrnn", keep_finished=True)
+    assert (summary["files"]["done"], summary["files"]["skipped"]) == (0, 2)
+
+
 @pytest.mark.parametrize("max_chars", [10_000, 500])
 def test_a_half_written_journal_is_resumed(about, max_chars):
     set_max_chars(max_chars)
