@@ -25,7 +25,7 @@ def from_numpy(values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
-    """An integer or boolean array's values. Those of nulls are arbitrary."""
+    """A numeric or boolean array's values. Those of nulls are arbitrary."""
     data = array.buffers()[1] or b""
     if array.type == pa.bool_():
         return _flags(data, array)
@@ -53,6 +53,13 @@ def spans(data: bytes, starts: np.ndarray, ends: np.ndarray, valid: np.ndarray |
     bounds = np.column_stack([starts, ends]).astype(np.int32).ravel()
     with_gaps = pa.StringArray.from_buffers(len(bounds) - 1, pa.py_buffer(bounds), pa.py_buffer(data))
     return with_gaps.take(from_numpy(np.arange(0, len(bounds), 2), valid))
+
+
+def arrow_file(data: bytes | memoryview) -> pa.BufferReader:
+    """A copy in Arrow's own memory, which its threads can let go of while Python is shutting down."""
+    buffer = pa.allocate_buffer(len(data))
+    memoryview(buffer).cast("B")[:] = data
+    return pa.BufferReader(buffer)
 
 
 def offsets(array: pa.Array) -> np.ndarray:
@@ -183,29 +190,35 @@ def bounded(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, max_bytes: int, max_rows: int
 ) -> Iterator[pa.RecordBatch]:
     """The same rows. A batch is over `max_bytes`, once decoded, only if it is a single row."""
-    # Joining dictionaries would reorder their values and can overflow their indices.
-    joinable = not has_dictionary(schema)
+    kinds = [str(kind) for kind in schema.types]
+    coded = [at for at, kind in enumerate(kinds) if "dictionary<" in kind]
+    ordered = [at for at in coded if "ordered=1" in kinds[at]]
     # Rows of a dictionary or view column share bytes, so their buffers' size says too little.
-    flat = joinable and not any("_view" in str(kind) for kind in schema.types)
+    flat = not coded and not any("_view" in kind for kind in kinds)
     pending: list[pa.RecordBatch] = []
     size = rows = 0
     for batch in batches:
         whole = batch.get_total_buffer_size()
         fits = flat and whole <= max_bytes and 0 < len(batch) <= max_rows
+        dictionaries = batch.select(coded).get_total_buffer_size() if coded else 0
         for piece, piece_size in [(batch, whole)] if fits else _pieces(batch, max_bytes, max_rows):
-            if pending and not (
-                joinable and size + piece_size <= max_bytes and rows + len(piece) <= max_rows
-            ):
-                yield _joined(pending)
+            room = size + piece_size + dictionaries <= max_bytes and rows + len(piece) <= max_rows
+            if pending and not (room and all(_same_order(pending[0][at], piece[at]) for at in ordered)):
+                yield from _joined(pending)
                 pending, size, rows = [], 0, 0
             pending.append(piece)
-            size, rows = size + piece_size, rows + len(piece)
+            size, rows = size + piece_size + dictionaries, rows + len(piece)
     if pending:
-        yield _joined(pending)
+        yield from _joined(pending)
+
+
+def _same_order(one: pa.Array, other: pa.Array) -> bool:
+    return pa.types.is_dictionary(one.type) and one.dictionary.equals(other.dictionary)
 
 
 def _pieces(batch: pa.RecordBatch, max_bytes: int, max_rows: int) -> Iterator[tuple[pa.RecordBatch, int]]:
-    sizes = sum(map(row_bytes, batch.columns), np.zeros(len(batch), np.int64))
+    used = (column for column in batch.columns if column.null_count < len(column))
+    sizes = sum(map(row_bytes, used), np.zeros(len(batch), np.int64))
     ends = np.concatenate([[0], np.cumsum(sizes)])
     start = 0
     while start < len(batch):
@@ -215,5 +228,9 @@ def _pieces(batch: pa.RecordBatch, max_bytes: int, max_rows: int) -> Iterator[tu
         start = stop
 
 
-def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    try:
+        return batches if len(batches) == 1 else [pa.concat_batches(batches)]
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # dictionaries that outgrow their indices' type
+        half = len(batches) // 2
+        return _joined(batches[:half]) + _joined(batches[half:])

@@ -1,8 +1,12 @@
-"""Parquet, read a few rows at a time and written with the types and the codec that it came with."""
+"""Parquet, ORC and Arrow. Parquet is read a few rows at a time, and written with the types and the codec
+that it came with."""
 
 import json
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,10 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cnewscls.errors import InputError, OutputError
-from cnewscls.formats.arrays import bounded, has_dictionary
-from cnewscls.formats.source import Part, Request, Source
+from cnewscls.formats.arrays import has_dictionary, is_utf8
+from cnewscls.formats.source import Part, Request, Source, column_text, is_valid
 from cnewscls.formats.streams import Stream
+from cnewscls.settings.machine import usable_cores
 
+CORES_PER_READER = 4  # one thread decodes several times as fast as one labels
+MAX_READERS = 4
+AHEAD_BYTES = 32 << 20  # of its row group, what each reader may decode before it is wanted
+SMALL_GROUP_BYTES = 256 << 10  # less is not worth a thread
 STEP_ROWS = 512  # bounds the damage when long texts suddenly follow short ones
 GROUP_BYTES = 32 << 20
 SHORT_VALUE_BYTES = 40  # longer values are prose: a dictionary and statistics would only cost time
@@ -28,20 +37,93 @@ _CODECS = {
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
-def read(stream: Stream, request: Request) -> Source:
+def read_parquet(stream: Stream, request: Request) -> Source:
     with _named(stream.name):
-        file = pq.ParquetFile(
-            stream.random_access(),
-            pre_buffer=False,  # with the buffer below, keeps a giant row group out of memory
-            buffer_size=stream.buffer_size,
-            coerce_int96_timestamp_unit="us",  # nanoseconds overflow outside the years 1677 to 2262
-            page_checksum_verification=True,
-        )
-        reading = _Reading(file, stream.name, request)
-        source = Source(stream.name, request, file.schema_arrow, reading.parts(), reading.fraction, "row")
+        bytes_ = stream.random_access()
+
+        def opened(metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+            return pq.ParquetFile(
+                bytes_,
+                metadata=metadata,
+                pre_buffer=False,  # with the buffer below, keeps a giant row group out of memory
+                buffer_size=stream.buffer_size,
+                coerce_int96_timestamp_unit="us",  # nanoseconds overflow outside the years 1677 to 2262
+                page_checksum_verification=True,
+            )
+
+        file = opened()
+        source = Source(stream.name, request, file.schema_arrow, (), lambda: None, "row")
         source.int96 = any(column.physical_type == "INT96" for column in file.schema)
         source.codec = lambda: _codec(file.metadata)
+    # A Python file has one position for all its readers, and in a zip going back means unpacking again.
+    readers = min(usable_cores() // CORES_PER_READER, MAX_READERS) if isinstance(bytes_, pa.NativeFile) else 0
+    reading = _RowGroups(source, file, lambda: opened(file.metadata))
+    source.parts, source.fraction = reading.parts(readers), reading.fraction
     return source
+
+
+def read_orc(stream: Stream, request: Request) -> Source:
+    from pyarrow import orc
+
+    with _named(stream.name, "ORC"):
+        file = orc.ORCFile(stream.random_access())
+        stripes = map(file.read_stripe, range(file.nstripes))
+        return _source(stream, request, "ORC", file.schema, stripes, file.nstripes)
+
+
+def read_arrow(stream: Stream, request: Request) -> Source:
+    """The file form, which is also Feather; or the stream form, as Hugging Face's `datasets` saves it."""
+    with _named(stream.name, "Arrow"):
+        if stream.head.startswith(b"ARROW1"):
+            file = pa.ipc.open_file(stream.random_access())
+            batches = map(file.get_batch, range(file.num_record_batches))
+            return _source(stream, request, "Arrow", file.schema, batches, file.num_record_batches)
+        reader = pa.ipc.open_stream(stream.buffered())
+        return _source(stream, request, "Arrow", reader.schema, reader, 0)
+
+
+def _source(
+    stream: Stream,
+    request: Request,
+    format: str,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    count: int,
+) -> Source:
+    done = 0
+
+    def parts() -> Iterator[Part]:
+        nonlocal done
+        rows = 0
+        with _named(stream.name, format):
+            for batch in batches:
+                _validate(batch)
+                yield _checked(source, batch, rows)
+                done, rows = done + 1, rows + len(batch)
+
+    source = Source(stream.name, request, schema, parts(), lambda: done / count if count else None, "row")
+    return source
+
+
+def _validate(batch: pa.RecordBatch) -> None:
+    """Arrow trusts a file's offsets. Strings are viewed as bytes, since their damage has its own message."""
+    as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
+    for column in batch.columns:
+        column.validate()
+        plain = next((other for kind, other in as_bytes.items() if column.type == kind), None)
+        (column.view(plain) if plain else column).validate(full=True)
+
+
+def _checked(source: Source, batch: pa.RecordBatch, before: int) -> Part:
+    """These formats' own readers do not check that strings are UTF-8."""
+    for name in source.text_columns if source.request.options.encoding_errors != "replace" else ():
+        if not is_valid(texts := column_text(batch, name)):
+            at = [is_utf8(row) for row in texts.view(pa.large_binary()).to_pylist()].index(False)
+            raise InputError(
+                f"{source.place(before + at + 1)}: {name!r} holds bytes that are not valid UTF-8. "
+                "Pass --encoding-errors replace to go on."
+            )
+    return Part(batch, np.arange(before, before + len(batch)) + 1)
 
 
 def _codec(metadata: pq.FileMetaData) -> str:
@@ -51,57 +133,75 @@ def _codec(metadata: pq.FileMetaData) -> str:
     return _CODECS.get(largest.compression, "snappy") if largest else "snappy"
 
 
-class _Reading:
+class _RowGroups:
     """Sizes each read by the one before, since the metadata does not tell how far repeats expand."""
 
-    def __init__(self, file: pq.ParquetFile, name: str, request: Request) -> None:
-        self.file, self.name, self.request = file, name, request
-        self.budget = request.batch_bytes // 3
+    def __init__(self, source: Source, file: pq.ParquetFile, reopen: Callable[[], pq.ParquetFile]) -> None:
+        self.source, self.file, self.reopen = source, file, reopen
+        self.budget = source.request.batch_bytes // 3
         self.step, self.done = 4, 0
-        # Each read copies a dictionary column's whole dictionary, and such reads are not joined later.
-        self.max_step = request.batch_rows if has_dictionary(file.schema_arrow) else STEP_ROWS
-        self.growing = [
-            at for at, kind in enumerate(file.schema_arrow.types) if "dictionary<" not in str(kind)
-        ]
+        # Each read copies a dictionary column's whole dictionary.
+        self.max_step = source.request.batch_rows if has_dictionary(source.schema) else STEP_ROWS
+        self.growing = [at for at, kind in enumerate(source.schema.types) if "dictionary<" not in str(kind)]
 
     def fraction(self) -> float:
         return self.done / max(self.file.metadata.num_rows, 1)
 
-    def parts(self) -> Iterator[Part]:
-        request = self.request
-        for batch in bounded(self._steps(), self.file.schema_arrow, request.batch_bytes, request.batch_rows):
-            self.done += len(batch)
-            yield Part(batch, np.arange(self.done - len(batch), self.done) + 1)
+    def parts(self, readers: int) -> Iterator[Part]:
+        for part in self._in_order(readers):
+            self.done += len(part.batch)
+            yield part
 
-    def _steps(self) -> Iterator[pa.RecordBatch]:
-        start = 0
-        for group in range(self.file.num_row_groups):
-            about = self.file.metadata.row_group(group)
-            with _named(f"{self.name}, row group {group + 1} (rows {start + 1} to {start + about.num_rows})"):
-                yield from self._group(group, about)
-            start += about.num_rows
+    def _in_order(self, readers: int) -> Iterator[Part]:
+        """While one row group is used, `readers` threads start on those that follow it."""
+        coming: deque[Future[Iterator[Part]] | Iterator[Part]] = deque()
+        before = 0
+        with ThreadPoolExecutor(max(readers, 1), thread_name_prefix="cnewscls-parquet") as threads:
+            for group in range(self.file.num_row_groups + readers):
+                if group < self.file.num_row_groups:
+                    about = self.file.metadata.row_group(group)
+                    if readers and group and about.total_byte_size >= SMALL_GROUP_BYTES:
+                        coming.append(threads.submit(_started, self._group(self.reopen(), group, before)))
+                    else:
+                        coming.append(self._group(self.file, group, before))
+                    before += about.num_rows
+                if group >= readers:
+                    first = coming.popleft()
+                    yield from first.result() if isinstance(first, Future) else first
 
-    def _group(self, group: int, about: pq.RowGroupMetaData) -> Iterator[pa.RecordBatch]:
-        left = about.num_rows
-        limit = max(1, min(self.max_step, self.budget * left // max(about.total_byte_size, 1)))
-        for batch in self.file.iter_batches(min(self.step, limit), [group], use_threads=False):
-            size = batch.select(self.growing).get_total_buffer_size()
-            self.step = max(1, min(8 * self.step, limit, self.budget * len(batch) // max(size, 1)))
-            self.file.reader.set_batch_size(self.step)
-            left -= len(batch)
-            yield batch
-        if left:
-            raise OSError(f"{left} rows are missing")
+    def _group(self, file: pq.ParquetFile, group: int, before: int) -> Iterator[Part]:
+        about = file.metadata.row_group(group)
+        rows, done = about.num_rows, 0
+        limit = max(1, min(self.max_step, self.budget * rows // max(about.total_byte_size, 1)))
+        step = min(self.step, limit)
+        with _named(f"{self.source.name}, row group {group + 1} (rows {before + 1} to {before + rows})"):
+            for batch in file.iter_batches(step, [group], use_threads=False):
+                size = batch.select(self.growing).get_total_buffer_size()
+                self.step = step = max(1, min(8 * step, limit, self.budget * len(batch) // max(size, 1)))
+                file.reader.set_batch_size(step)
+                yield _checked(self.source, batch, before + done)
+                done += len(batch)
+            if done != rows:
+                raise OSError(f"{rows - done} rows are missing")
+
+
+def _started(parts: Iterator[Part]) -> Iterator[Part]:
+    """The same parts, with as many already decoded as one reader may hold."""
+    ready, size = deque[Part](), 0
+    while size < AHEAD_BYTES and (part := next(parts, None)):
+        ready.append(part)
+        size += part.batch.get_total_buffer_size()
+    return chain((ready.popleft() for _ in range(len(ready))), parts)
 
 
 @contextmanager
-def _named(place: str) -> Iterator[None]:
+def _named(place: str, format: str = "Parquet") -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise InputError(
-            f"{place}: damaged, cut off or not Parquet ({cause}). Copy the file again."
+            f"{place}: damaged, cut off or not {format} ({cause}). Copy the file again."
         ) from error
 
 

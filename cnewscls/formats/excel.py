@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from cnewscls.errors import InputError
-from cnewscls.formats.source import Request, Source, is_review_sheet
+from cnewscls.formats.source import Layout, Request, Source, is_review_sheet
 from cnewscls.formats.streams import Stream
 from cnewscls.formats.tables import HEADER_ROWS, Row, find_header, read_table
 
@@ -33,11 +33,12 @@ def read(stream: Stream, request: Request) -> Source:
         ) from error
     review = request.needs_labels and stream.head.startswith(b"PK") and any(map(is_review_sheet, _top(sheet)))
     rows = _rows(sheet, _error_cells(stream, sheet.name) if review else {})
-    return read_table(f"{stream.name}, sheet {sheet.name!r}", rows, request, lambda: None, "row")
+    layout = Layout("workbook", columns=() if review else request.options.column_names)
+    return read_table(f"{stream.name}, sheet {sheet.name!r}", rows, request, layout, lambda: None)
 
 
 def _within_limits(stream: Stream) -> Any:
-    file = stream.random_access()
+    file = stream.buffered()
     if stream.head.startswith(b"PK"):
         with zipfile.ZipFile(file) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
@@ -84,7 +85,7 @@ def _error_cells(stream: Stream, name: str) -> dict[int, dict[int, str]]:
         raise InputError(f"{stream.name} is a review sheet. Run `pip install openpyxl`.") from None
     found: dict[int, dict[int, str]] = {}
     with warnings.catch_warnings(action="ignore"):  # about the styles and extensions that it would not save
-        sheet = openpyxl.load_workbook(stream.random_access(), read_only=True, data_only=True)[name]
+        sheet = openpyxl.load_workbook(stream.buffered(), read_only=True, data_only=True)[name]
         sheet.reset_dimensions()
         for cell in (cell for row in sheet.iter_rows() for cell in row if cell.data_type == "e"):
             found.setdefault(cell.row, {})[cell.column - 1] = str(cell.value)

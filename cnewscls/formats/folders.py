@@ -19,11 +19,10 @@ import pyarrow as pa
 
 from cnewscls.errors import InputError, without_secrets
 from cnewscls.formats.arrays import from_strings
-from cnewscls.formats.lines import FASTTEXT_PREFIX, looks_labelled
+from cnewscls.formats.layout import binary_format, holds_rows
 from cnewscls.formats.location import exists, is_hidden, join, list_files, named_format
-from cnewscls.formats.source import Part, Request, Source, string_schema
+from cnewscls.formats.source import Part, Request, Source, grouped, string_schema
 from cnewscls.formats.streams import MAX_LINE_BYTES, Stream, Text, detect_encoding
-from cnewscls.formats.tables import grouped
 from cnewscls.settings.reading import ReadOptions
 
 log = logging.getLogger(__name__)
@@ -163,7 +162,7 @@ def partition_values(name: str) -> dict[str, str | None]:
 def holds_classes(folder: Folder, request: Request) -> bool:
     """Whether most files are plain documents in sub-folders, rather than tables or labelled lines."""
     options = request.options
-    if options.format:
+    if options.format or options.describes_table:
         return options.format in ("folders", "documents")
     start = len(_wrapper(folder.files))
     documents = [
@@ -174,10 +173,7 @@ def holds_classes(folder: Folder, request: Request) -> bool:
     if 2 * len(documents) <= len(folder.files):
         return False
     with ExitStack() as stack:
-        first = Text(folder.open(documents[0], stack), options)
-    return not (
-        looks_labelled(first) or FASTTEXT_PREFIX in first.head or first.stream.head.startswith(b"PAR1")
-    )
+        return not holds_rows(folder.open(documents[0], stack), options)
 
 
 def _wrapper(names: list[str]) -> str:
@@ -207,6 +203,8 @@ def read_classes(folder: Folder, request: Request) -> Source:
     """One folder a class, and one document a file."""
     start = len(_wrapper(folder.files))
     labels = {name: name[start:].partition("/")[0] for name in folder.files if "/" in name[start:]}
+    if not labels:
+        raise InputError(f"{folder.name} has no labels. Put each class's documents in a folder of that name.")
     if loose := [name for name in folder.files if name not in labels]:
         request.warn(f"{folder.name}: files outside the classes' folders are left out: {_some(loose)}.")
     for label in set(labels.values()):
@@ -245,7 +243,10 @@ def _documents(
     for number, (name, label) in enumerate(labels.items(), 1):
         try:
             with ExitStack() as stack:
-                text = Text(folder.open(name, stack), request.options, usual=encoding)
+                stream = folder.open(name, stack)
+                if format := binary_format(stream, request.options):
+                    raise InputError(f"{stream.name} is a {format} file, and not one document. Leave it out.")
+                text = Text(stream, request.options, usual=encoding)
                 document = _whole(text)
         except InputError as error:
             if not request.options.skip_bad_rows:
@@ -272,7 +273,7 @@ class Archive:
     def __init__(self, stream: Stream) -> None:
         self.name = stream.name
         try:
-            self.file = zipfile.ZipFile(stream.random_access())
+            self.file = zipfile.ZipFile(stream.buffered())
         except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
             raise InputError(
                 f"{self.name}: the zip is cut off or damaged ({error}). Copy it again."

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from cnewscls.errors import InputError, without_secrets
 from cnewscls.formats.arrays import from_numpy, from_strings, to_numpy
-from cnewscls.formats.labels import LabelColumn, LabelRules, joiner_of
+from cnewscls.formats.labels import UNDECLARED, LabelColumn, LabelRules, joiner_of
 from cnewscls.formats.location import is_many, join
 from cnewscls.formats.reader import open_sources
 from cnewscls.formats.source import (
@@ -101,13 +101,18 @@ class LabelledSource:
             raise InputError(
                 f"{self._name}: no row has a label yet. Fill in the `label` column, and save it."
             )
-        if self._rules.declared:  # the user has chosen which rows count
-            return
+        # Rows of other labels than those of --labels are left out at the user's wish.
+        declared = self._rules.declared.values()
+        bad = [message for message in self.bad if not message.endswith(f"{UNDECLARED}.")]
         lost = [name for name, rows in self._request.bad_labels.items() if rows >= _CLASS_ROWS]
-        if len(self.bad) > self._rows:
-            raise self._too_much_skipped(f"{len(self.bad):,} of its {len(self.bad) + self._rows:,} rows")
-        if lost := [name for name in lost if name and name not in self._kept]:
-            raise self._too_much_skipped(f"every row of the class {lost[0]!r}")
+        if len(bad) > self._rows:
+            raise self._too_much_skipped(f"{len(bad):,} of its {len(bad) + self._rows:,} rows", bad[0])
+        if lost := [
+            name for name in lost if name and name not in self._kept and (not declared or name in declared)
+        ]:
+            raise self._too_much_skipped(f"every row of the class {lost[0]!r}", self.bad[0])
+        if declared:
+            return
         labels = set(self._kept)
         for label in sorted(labels - set(self._request.labels)):
             if joiner := joiner_of(label, labels, self._rules):
@@ -117,9 +122,9 @@ class LabelledSource:
                 )
                 break
 
-    def _too_much_skipped(self, what: str) -> InputError:
+    def _too_much_skipped(self, what: str, first: str) -> InputError:
         return InputError(
-            f"{self._name}: --skip-bad-rows would leave out {what}. The first bad row is {self.bad[0]} "
+            f"{self._name}: --skip-bad-rows would leave out {what}. The first bad row is {first} "
             "Fix the rows, or choose the classes with `train --labels`."
         )
 

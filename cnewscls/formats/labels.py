@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 MAX_LABEL_CHARS = 100
 MAX_CELL_CHARS = 100_000  # a longer cell is not searched for labels
 CLASS_FILE = "class.txt"
+UNDECLARED = "is not one of --labels"
 FASTTEXT_PREFIX = "__label__"
 _FORMULA_ERROR = re.compile(r"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)!|NAME\?)|Err:\d+")
 _NESTED = re.compile(r"""\s*(\[\s*(["'\]{[]|-?\d+(\.\d+)?\s*[],]|null).*|\{\s*["'].*\})\s*""", re.DOTALL)
@@ -157,7 +158,7 @@ class LabelColumn:
                 return _Judged([], "the label is empty")
             return _Judged(names, "the row has several labels", "Train with --multi-label, fix the row")
         if rules.declared and (others := [name for name in names if name not in rules.declared.values()]):
-            return _Judged(names, f"the label {others[0]!r} is not one of --labels")
+            return _Judged(names, f"the label {others[0]!r} {UNDECLARED}")
         return _Judged(names)
 
     def _fault(self, item: str, numbered: bool) -> _Judged | None:
@@ -192,7 +193,7 @@ class LabelColumn:
     def _reject(self, part: Part, at: int, judged: _Judged) -> None:
         source, cause = self.source, str(judged.cause)
         if not source.has_header and not part.batch[self.columns[0]][at].is_valid:
-            cause = "no label was found (not label<TAB>text? See --format)"
+            cause = "no label was found (not label<TAB>text? See --separator and --format)"
         source.request.reject(source.place(part.numbers[at]), cause, judged.remedy, judged.names)
 
     def _array(self, rows: list[list[str]]) -> pa.Array:

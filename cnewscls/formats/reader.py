@@ -2,18 +2,19 @@
 
 import logging
 import os
-import re
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pyarrow as pa
 
 from cnewscls.errors import InputError, UsageError
 from cnewscls.formats import columnar, excel, folders, jsonl, lines, tables
-from cnewscls.formats.arrays import from_strings, is_utf8
+from cnewscls.formats.arrays import from_strings
 from cnewscls.formats.folders import Folder, Member, data_files
-from cnewscls.formats.location import is_many, named_format
+from cnewscls.formats.layout import binary_format, text_layout
+from cnewscls.formats.location import is_many
 from cnewscls.formats.source import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -22,11 +23,10 @@ from cnewscls.formats.source import (
     Source,
     choose_text_columns,
     column_names,
-    column_text,
     find_column,
     find_label_column,
     is_review_sheet,
-    is_valid,
+    without_article,
 )
 from cnewscls.formats.streams import Stream, Text
 from cnewscls.settings.reading import ReadOptions
@@ -35,8 +35,9 @@ __all__ = ["data_files", "open_input", "open_inputs", "open_sources"]
 
 log = logging.getLogger(__name__)
 
-_ARCHIVE = re.compile(rb".{257}ustar[ \0]|PK\x03\x04|Rar!\x1a\x07|7z\xbc\xaf", re.DOTALL)
-_WORKBOOK = re.compile(rb"\xd0\xcf\x11\xe0|PK\x03\x04.{26}(\[Content_Types]|_rels/|docProps/|xl/)", re.DOTALL)
+PAGE_BATCHES = 8  # times the usual batch, so that each has pages enough for all cores
+_COLUMNAR = {"parquet": columnar.read_parquet, "orc": columnar.read_orc, "arrow": columnar.read_arrow}
+_TEXT = {"table": tables.read, "jsonl": jsonl.read, "json": jsonl.read}
 
 
 @contextmanager
@@ -82,11 +83,17 @@ def open_inputs(
 
 
 def open_sources(path: str, request: Request) -> Generator[Source, None, None]:
+    if request.options.extract_article:
+        request.batch_bytes *= PAGE_BATCHES
     with ExitStack() as stack:
         yield from _sources(_open(path, request.options, stack), request, {})
+    if request.counts["pages_without_article"]:
+        request.warn(f"{path}: {without_article(request.counts)}")
 
 
 def _open(path: str, options: ReadOptions, stack: ExitStack) -> Stream | Folder:
+    if options.extract_article and not find_spec("trafilatura"):
+        raise UsageError("--extract-article needs the extra `pages`. Run `pip install trafilatura`.")
     found = Folder.at(path, options) if is_many(path) else _unzipped(Stream(path, stack), options)
     if isinstance(found, Folder) and not found.files:
         raise InputError(f"{path} holds no files. Check the path.")
@@ -97,8 +104,11 @@ def _open(path: str, options: ReadOptions, stack: ExitStack) -> Stream | Folder:
 
 
 def _unzipped(stream: Stream, options: ReadOptions) -> Stream | Folder:
-    workbook = (options.format or named_format(stream.name)) == "xlsx" or _WORKBOOK.match(stream.head)
-    if re.match(rb"PK(\x03\x04|\x05\x06)", stream.head) and not workbook and not isinstance(stream, Member):
+    if (
+        stream.head.startswith(b"PK")
+        and not isinstance(stream, Member)
+        and binary_format(stream, options) == "zip"
+    ):
         return Folder.of_zip(stream, options)
     return stream
 
@@ -166,53 +176,22 @@ def _text_columns(source: Source) -> tuple[str, ...]:
 
 
 def _read(stream: Stream, request: Request) -> Source:
-    given, named = request.options.format, named_format(stream.name)
-    if given == "folders":
-        raise UsageError(f"--format folders is for labelled data in a folder, not for {stream.name}.")
-    if (given or named) == "parquet" or (not given and re.match(rb"PAR1[\x15\x19]", stream.head)):
-        source = columnar.read(stream, request)
-        if request.options.encoding_errors != "replace":
-            source.parts = _undamaged(source, source.parts)
-        return source
-    if (given or named) == "xlsx" or (not given and _WORKBOOK.match(stream.head)):
-        return excel.read(stream, request)
-    if _ARCHIVE.match(stream.head):
-        raise InputError(f"{stream.name} is an archive of several files. Unpack it, and pass the folder.")
-    text = Text(stream, request.options)
-    if not request.options.encoding and text.encoding != "utf-8":
-        log.info("%s: reading it as %s. --encoding overrides that.", text.name, text.encoding.upper())
-    format = given or _text_format(text, request, named)
-    if format == "jsonl":
-        return jsonl.read(text, request)
-    if format in ("csv", "tsv"):
-        return tables.read(text, request, format)
-    return lines.read(text, request)
-
-
-def _text_format(text: Text, request: Request, named: str | None) -> str:
-    if named in ("csv", "jsonl"):
-        return named
-    if not named and re.match(r'\s*(\[\s*)?\{\s*"', text.head):
-        return "jsonl"
-    if named == "tsv":
-        headless = not request.options.text_columns and not tables.has_header(text, request, "\t")
-        labelled = lines.looks_labelled(text) and (
-            request.needs_labels or lines.has_model_labels(text, request)
+    options = request.options
+    if options.format == "folders":
+        raise UsageError(
+            f"--format folders is for labelled data in a folder, not for {stream.name}. "
+            "If each file is one document, pass --format documents."
         )
-        return "labelled" if headless and labelled else "tsv"
-    if tables.starts_with_header(text, request, "\t"):
-        return "tsv"
-    return "csv" if not named and tables.starts_with_header(text, request, ",") else "lines"
-
-
-def _undamaged(source: Source, parts: Iterable[Part]) -> Iterator[Part]:
-    """Parquet's own reader does not check that strings are UTF-8."""
-    for part in parts:
-        for name in source.text_columns:
-            if not is_valid(texts := column_text(part.batch, name)):
-                at = [is_utf8(row) for row in texts.view(pa.large_binary()).to_pylist()].index(False)
-                raise InputError(
-                    f"{source.place(part.numbers[at])}: {name!r} holds bytes that are not valid UTF-8. "
-                    "Pass --encoding-errors replace to go on."
-                )
-        yield part
+    format = binary_format(stream, options)
+    if format in _COLUMNAR:
+        return _COLUMNAR[format](stream, request)
+    if format == "workbook":
+        return excel.read(stream, request)
+    if format == "zip":
+        raise InputError(f"{stream.name} is a zip within a zip. Unpack the outer one, and pass the folder.")
+    text = Text(stream, options)
+    if not options.encoding and text.encoding != "utf-8":
+        shown = text.encoding.upper().replace("CP950", "Big5")
+        log.info("%s: reading it as %s. --encoding overrides that.", text.name, shown)
+    layout = text_layout(text, request)
+    return _TEXT.get(layout.format, lines.read)(text, request, layout)

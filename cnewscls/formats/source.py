@@ -2,11 +2,13 @@
 
 import json
 import logging
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +19,8 @@ from cnewscls.formats.arrays import (
     as_text,
     bounded,
     contents,
+    from_bytes,
+    from_numpy,
     from_strings,
     is_utf8,
     marked,
@@ -27,6 +31,7 @@ from cnewscls.formats.arrays import (
     widened,
 )
 from cnewscls.formats.streams import Stream
+from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.reading import ReadOptions
 
 log = logging.getLogger(__name__)
@@ -37,7 +42,37 @@ BATCH_ROWS = 8192
 COLUMN_BYTES = 2048
 MAX_COLUMNS = 16384
 TEXT_NAMES = ("text", "content", "sentence", "正文", "内容")
+NULL = "\\N"  # as Hive, MySQL and PostgreSQL write it
+PAGE_SAMPLE = 8  # rows of each batch that are looked at for whole pages
+_PAGE = re.compile(rb"<(?:!doctype html|html|head|body)[\s>]", re.IGNORECASE)
+_TAG = re.compile(rb"<[a-zA-Z!]")
 LABEL_NAMES = ("label", "labels", "category", "class", "标签", "类别", "分类")
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a file holds its rows. `layout.py` finds it, and the readers follow it without guessing."""
+
+    format: str  # table, workbook, json, jsonl, lines, label first, label last or fasttext
+    separator: str = ""
+    dialect: str = ""  # spark, hive or mysql
+    columns: tuple[str, ...] = ()  # of a table that has no header
+    width: int = 0  # the fields in a row, if that is known
+    spaced: bool = False  # whether a space follows each separator
+
+    @property
+    def quoted(self) -> bool:
+        """Whether a field may be in quotes. Scripts that invent a separator need none, nor do dumps."""
+        if self.dialect in ("hive", "mysql"):
+            return self.dialect == "mysql" and self.separator >= " "
+        return self.dialect == "spark" or len(self.separator.encode()) == 1
+
+    @property
+    def has_nulls(self) -> bool:
+        return self.dialect in ("hive", "mysql")
 
 
 class Part(NamedTuple):
@@ -59,6 +94,10 @@ class Request:
     bad_labels: Counter[str] = field(default_factory=Counter)  # those rows' labels, where they are known
     counts: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
+
+    def budget(self, columns: int) -> int:
+        """A batch's bytes."""
+        return max(self.batch_bytes, COLUMN_BYTES * (columns - 32))
 
     def reject(self, place: str, cause: str, remedy: str = "Fix the row", labels: Iterable[str] = ()) -> None:
         if not self.options.skip_bad_rows:
@@ -100,19 +139,67 @@ class Source:
                 waiting.append(part.numbers)
                 yield part.batch
 
-        budget = max(self.request.batch_bytes, COLUMN_BYTES * (len(self.schema) - 32))
+        budget, watching = self.request.budget(len(self.schema)), not self.request.options.extract_article
         for batch in bounded(batches(), self.schema, budget, self.request.batch_rows):
             numbers = np.concatenate(waiting) if len(waiting) > 1 else waiting[0]
             waiting[:] = [numbers[len(batch) :]]
+            if watching and self._holds_pages(batch):
+                watching = False
+                self.request.warn(
+                    f"{self.name} holds whole web pages, whose navigation can decide the label. "
+                    "Pass --extract-article to read only their articles."
+                )
             yield Part(batch, numbers[: len(batch)])
+
+    def _holds_pages(self, batch: pa.RecordBatch) -> bool:
+        if not len(batch) or not self.text_columns:
+            return False
+        rows = range(0, len(batch), -(-len(batch) // PAGE_SAMPLE))
+        texts = (column_text(batch.slice(at, 1), name) for at in rows for name in self.text_columns)
+        return 4 * sum(bool(_PAGE.search(contents(text)[:2048])) for text in texts) >= len(rows)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The same pass, without the rows' numbers."""
         return (part.batch for part in self.numbered())
 
     def texts(self, batch: pa.RecordBatch) -> pa.LargeStringArray:
-        """`join_text` of one of these batches, without repeating the check that reading has made."""
-        return join_text(batch, self.text_columns, checked=self.request.options.encoding_errors == "strict")
+        """What a model is to read of one of these batches."""
+        texts = self.stored_texts(batch)
+        if not self.request.options.extract_article:
+            return texts
+        with ThreadPoolExecutor(usable_cores(), thread_name_prefix="cnewscls-page") as threads:
+            return articles_of(texts, self.request.counts, threads.map)
+
+    def stored_texts(self, batch: pa.RecordBatch) -> pa.LargeStringArray:
+        """`texts` with pages left whole. It does not repeat the check that reading has made."""
+        columns = [column_text(batch, name) for name in self.text_columns]
+        if self.has_header or len(self.schema) > 1:
+            columns = list(map(_without_nulls, columns))
+        return joined(columns, checked=self.request.options.encoding_errors == "strict")
+
+
+def _without_nulls(texts: pa.LargeStringArray) -> pa.LargeStringArray:
+    bounds, data = offsets(texts), np.frombuffer(contents(texts), np.uint8)
+    rows = np.flatnonzero(np.diff(bounds) == len(NULL))
+    rows = rows[(data[bounds[rows]] == ord(NULL[0])) & (data[bounds[rows] + 1] == ord(NULL[1]))]
+    if not len(rows):
+        return texts
+    every = np.arange(len(texts))
+    return widened(texts.take(from_numpy(every, ~np.isin(every, rows))))
+
+
+def articles_of(
+    texts: pa.LargeStringArray, counts: Counter[str], map: Callable[..., Iterable[bytes]] = map
+) -> pa.LargeStringArray:
+    """Each page's title and article. A page without one stays whole, and is counted."""
+    from cnewscls.formats.articles import extract_article
+
+    rows = texts.view(pa.large_binary()).to_pylist()
+    pages = [at for at, row in enumerate(rows) if _TAG.search(row)]
+    for at, article in zip(pages, map(extract_article, [rows[at] for at in pages]), strict=True):
+        counts.update(pages=1, pages_without_article=int(not article))
+        rows[at] = article or rows[at]
+    return widened(from_bytes(rows))
 
 
 def empty_source(name: str, request: Request) -> Source:
@@ -208,6 +295,22 @@ def missing_column(where: str, what: str, names: Sequence[str], flag: str) -> In
     return InputError(f"{where} has no {what}. Its columns are {', '.join(shown)}. {remedy}.")
 
 
+def grouped(
+    rows: Iterable[tuple[int, T, int]], request: Request, columns: int = 1
+) -> Iterator[tuple[np.ndarray, list[T]]]:
+    """Rows, given with their numbers and sizes in characters, gathered into parts of a batch."""
+    numbers, group, total, budget = [], [], 0, request.budget(columns) // 12
+    for number, row, size in rows:
+        numbers.append(number)
+        group.append(row)
+        total += size
+        if total >= budget or len(group) >= request.batch_rows:
+            yield np.array(numbers), group
+            numbers, group, total = [], [], 0
+    if group:
+        yield np.array(numbers), group
+
+
 def column_text(batch: pa.RecordBatch, name: str) -> pa.LargeStringArray:
     """The text of a column, or of a path into one. A row that lacks the path is blank."""
     names = batch.schema.names
@@ -218,19 +321,19 @@ def column_text(batch: pa.RecordBatch, name: str) -> pa.LargeStringArray:
     values, path = to_python(array), name[len(top) + 1 :]
     if marked(field, HOLDS_JSON):
         values = [value and json.loads(value) for value in values]
-    found = [_at_path(value, path) for value in values]
+    found = [at_path(value, path) for value in values]
     return widened(from_strings([v if v is None or isinstance(v, str) else to_json(v) for v in found]))
 
 
-def _at_path(value: Any, path: str) -> Any:
+def at_path(value: Any, path: str) -> Any:
     if isinstance(value, list):
-        value = {"0": value[0]} if value else None
+        value = {str(at): item for at, item in enumerate(value)}
     if not isinstance(value, dict):
         return None
     if path in value:
         return value[path]
-    key = next((key for key in value if path.startswith(f"{key}.")), None)  # a key may hold dots
-    return None if key is None else _at_path(value[key], path[len(key) + 1 :])
+    key = max((key for key in value if path.startswith(f"{key}.")), key=len, default=None)  # it may hold dots
+    return None if key is None else at_path(value[key], path[len(key) + 1 :])
 
 
 def is_valid(texts: pa.LargeStringArray) -> bool:
@@ -255,3 +358,8 @@ def joined(columns: Sequence[pa.LargeStringArray], *, checked: bool) -> pa.Large
         return texts
     rows = texts.view(pa.large_binary()).to_pylist()
     return widened(from_strings([row.decode(errors="replace") for row in rows]))
+
+
+def without_article(counts: Counter[str]) -> str:
+    missed, pages = counts["pages_without_article"], counts["pages"]
+    return f"No article was found in {missed:,} of {pages:,} pages. All of their visible text was read."

@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 MAX_LINE_BYTES = 256 << 20
 BLOCK_BYTES = 1 << 20
 REMOTE_BUFFER_BYTES = 8 << 20  # each read of a remote file is a request
-_ENCODINGS = ["utf_8", "gb18030", "utf_16"]  # the earlier wins where several fit
+# Most Big5 is valid GBK too, and some GBK is valid Big5. The rarer must read this much better to win.
+_HANDICAPS = {"utf_16": 0, "gb18030": 0, "cp950": 0.2}
 _SAMPLE_BYTES = 1024
 
 # Damage in any encoding becomes the byte 0xFF, which UTF-8 never has, so one check finds its line.
@@ -84,6 +85,11 @@ class Stream:
             self._spool()
         self._file.seek(0)
         return self._file
+
+    def buffered(self) -> Any:
+        """`random_access` for a library that reads in small steps."""
+        file = self.random_access()
+        return io.BufferedReader(file, self.buffer_size) if self.buffer_size > BLOCK_BYTES else file
 
     def _open(self, path: str) -> tuple[Any, int | None]:
         try:
@@ -166,18 +172,36 @@ class Block(NamedTuple):
     data: bytes  # ends with a line feed
     first_line: int
 
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line with its number, without its line feed."""
+        return enumerate(self.data.decode().split("\n")[:-1], self.first_line)
+
 
 def detect_encoding(head: bytes) -> str | None:
     """Asks about the first bytes that are not ASCII, cut where no character can be split."""
-    from charset_normalizer import from_bytes
-
     start = 0 if head.isascii() else int((np.frombuffer(head, np.uint8) >= 0x80).argmax())
-    # A pair that ends in a byte below 0x30 ends a character in all three encodings.
+    # A pair that ends in a byte below 0x30 ends a character in all these encodings.
     ends = start + 2 + 2 * np.flatnonzero(np.frombuffer(head, np.uint8)[start + 1 :: 2] < 0x30)
     ends = ends[ends >= start + _SAMPLE_BYTES]
     sample = head[start : ends[0]] if len(ends) else head[start:] if len(head) < HEAD_BYTES else b""
-    found = from_bytes(sample, 1, 16, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    return min((match.encoding for match in found), key=_ENCODINGS.index, default=None)
+    if _is_utf8_up_to_a_cut(sample.rstrip(b"\r\n")):
+        return "utf_8"
+    from charset_normalizer import from_bytes
+
+    found = from_bytes(
+        sample, 1, _SAMPLE_BYTES, 100, cp_isolation=list(_HANDICAPS), preemptive_behaviour=False
+    )
+    best = min(found, key=lambda match: match.chaos + _HANDICAPS[match.encoding], default=None)
+    return best.encoding if best else None
+
+
+def _is_utf8_up_to_a_cut(sample: bytes) -> bool:
+    """Chinese in UTF-8 that lacks the end of its last character is damaged, though it may be valid GBK."""
+    try:
+        text, used = codecs.utf_8_decode(sample, "strict", False)
+    except UnicodeDecodeError:
+        return False
+    return used == len(sample) or max(text, default="") >= "\u0800"
 
 
 class Text:
@@ -192,32 +216,36 @@ class Text:
         self.head = head.replace("\r", "\n") if self._old_mac else head
         self._warned = False
 
-    def blocks(self) -> Iterator[Block]:
-        """NUL, 0x1A and U+2028 end no line, and nor does a lone CR in a file that has line feeds."""
-        line, pending, size = 1, list[bytes](), 0
-        for chunk in self._chunks():
-            end = chunk.rfind(b"\n") + 1
-            if size + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
+    def blocks(self, size: int = BLOCK_BYTES, *, whole_lines: bool = True) -> Iterator[Block]:
+        """NUL, 0x1A and U+2028 end no line, and nor does a lone CR in a file that has line feeds.
+
+        Without `whole_lines`, a block may end after any character, and only the last with a line feed.
+        """
+        line, pending, held = 1, list[bytes](), 0
+        for chunk in self._chunks(size):
+            end = chunk.rfind(b"\n") + 1 if whole_lines else _last_character(chunk)
+            if held + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
                 raise InputError(
                     f"{self.name}, line {line}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
                     "Put one document on each line."
                 )
             if end:
-                data, pending, size = b"".join([*pending, memoryview(chunk)[:end]]), [], 0
+                data, pending, held = b"".join([*pending, memoryview(chunk)[:end]]), [], 0
                 yield Block(self._checked(data, line), line)
-                line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == 10))
+                line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8, end) == ord("\n")))
             pending.append(chunk[end:])
-            size += len(chunk) - end
-        if size and (data := self._checked(b"".join([*pending, b"\n"]), line)) not in (b"\n", b"\x1a\n"):
-            yield Block(data, line)
+            held += len(chunk) - end
+        last = self._checked(b"".join([*pending, b"\n"]), line)
+        if last not in (b"\n", b"\x1a\n") or not whole_lines:
+            yield Block(last.removeprefix(b"\x1a") if len(last) == 2 else last, line)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line with its number, without its line feed."""
         for block in self.blocks():
-            yield from enumerate(block.data.decode().split("\n")[:-1], block.first_line)
+            yield from block.lines()
 
-    def _chunks(self) -> Iterable[bytes]:
-        chunks = self.stream.chunks(BLOCK_BYTES)
+    def _chunks(self, size: int) -> Iterable[bytes]:
+        chunks = self.stream.chunks(size)
         if not self.encoding.startswith("utf-8"):
             chunks = self._transcoded(chunks)
         return (chunk.replace(b"\r", b"\n") for chunk in chunks) if self._old_mac else chunks
@@ -234,20 +262,34 @@ class Text:
             data = data.removeprefix(codecs.BOM_UTF8)
         if is_utf8(data):
             return data
-        text = data.decode(errors="replace")
-        line += data.count(b"\n", 0, _first_damage(data))
-        problem = f"{self.name}, line {line}: bytes that are not valid {self.encoding.upper()}"
+        text, before = data.decode(errors="replace"), data.count(b"\n", 0, _first_damage(data))
+        problem = f"{self.name}, line {line + before}: bytes that are not valid {self.encoding.upper()}"
+        if not self.options.encoding and text.count("\ufffd") > max(16, len(text) // 4):
+            raise InputError(
+                f"{problem}, too many to be damage. Pass --encoding (gb18030 for GBK). "
+                "If files in two encodings were joined, convert each before joining them."
+            )
         if self.options.encoding_errors != "replace":
+            damaged = text.split("\n", before + 1)[before]
+            if self.encoding == "utf-8" and damaged.count("\ufffd") > max(8, len(damaged) // 3):
+                raise InputError(
+                    f"{problem}. That line is in another encoding. Pass --encoding if all lines are "
+                    "(gb18030 for GBK), or else convert the line."
+                )
             raise InputError(
                 f"{problem}. Pass --encoding if it is in another encoding (gb18030 for GBK), "
                 "or --encoding-errors replace if it is damaged."
             )
-        if not self.options.encoding and text.count("\ufffd") > max(16, len(text) // 4):
-            raise InputError(f"{problem}, too many to be damage. Pass --encoding (gb18030 for GBK).")
         if not self._warned:
             log.warning("%s were replaced, as any later ones will be.", problem)
             self._warned = True
         return text.encode()
+
+
+def _last_character(chunk: bytes) -> int:
+    """Where the last character starts, which the next chunk may complete."""
+    tail = chunk[-4:]
+    return max(len(chunk) - len(tail) + len(tail.rstrip(bytes(range(0x80, 0xC0)))) - 1, 0)
 
 
 def _first_damage(data: bytes) -> int:

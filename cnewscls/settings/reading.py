@@ -1,12 +1,25 @@
 """What settles an ambiguous input file."""
 
+import re
 from dataclasses import dataclass
 
 from cnewscls.errors import UsageError
 from cnewscls.settings.fields import Settings, setting
 
-INPUT_FORMATS = ("parquet", "csv", "tsv", "jsonl", "xlsx", "lines", "labelled", "folders", "documents")
+INPUT_FORMATS = (
+    "parquet",
+    "csv",
+    "tsv",
+    "jsonl",
+    "json",
+    "xlsx",
+    "lines",
+    "labelled",
+    "folders",
+    "documents",
+)
 OUTPUT_FORMATS = ("parquet", "csv", "tsv", "jsonl")
+_TYPED = re.compile(r"\\(?:t|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-3][0-7]{2})")  # \t, \x01, \u0001 or \001
 
 
 @dataclass(frozen=True)
@@ -19,12 +32,26 @@ class ReadOptions(Settings):
     )
     label_column: str | None = setting(None, "The column with the label.", metavar="NAME")
     sheet: str | None = setting(None, "The workbook's sheet, by name or number.", metavar="NAME")
-    encoding: str | None = setting(None, "Needed unless it is UTF-8, GBK or UTF-16.", metavar="NAME")
+    encoding: str | None = setting(None, "Needed unless it is UTF-8, GBK, Big5 or UTF-16.", metavar="NAME")
     encoding_errors: str = setting("strict", "What to do at damaged bytes.", choices=("strict", "replace"))
     class_list: str | None = setting(
         None, "Names for numbered labels, one a line. A class.txt beside the data is found.", metavar="FILE"
     )
     skip_bad_rows: bool = setting(False, "Leave out rows that cannot be read, and list them.")
+    separator: str | None = setting(
+        None, "The input is a table split at this string, such as _!_, \\t or \\x01.", metavar="TEXT"
+    )
+    column_names: tuple[str, ...] = setting(
+        (), "The table has no header, and these are its columns.", metavar="A,B,C"
+    )
+    dialect: str | None = setting(
+        None,
+        "Read a table's quotes, escapes and nulls as this tool writes them.",
+        choices=("spark", "hive", "mysql"),
+    )
+    extract_article: bool = setting(
+        False, "The texts are whole web pages: read only each one's title and article."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,3 +59,22 @@ class ReadOptions(Settings):
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise UsageError(f"--encoding {self.encoding} is unknown. Try utf-8, gb18030 or big5.") from None
+        if self.separator is not None:
+            separator = _TYPED.sub(lambda typed: typed[0].encode().decode("unicode_escape"), self.separator)
+            if not separator or re.search('[\r\n"\ud800-\udfff]', separator):
+                raise UsageError(
+                    f"--separator cannot be empty, or hold a quote or a line break: {separator!r}."
+                )
+            object.__setattr__(self, "separator", separator)
+        names = tuple(name.strip() for names in self.column_names for name in re.split("[,，]", names))
+        if len(set(filter(None, names))) < len(list(filter(None, names))):
+            raise UsageError(f"--column-names has a name twice: {','.join(names)}.")
+        object.__setattr__(self, "column_names", names)
+        if self.describes_table and self.format not in (None, "csv", "tsv", "xlsx"):
+            raise UsageError(
+                f"--separator, --column-names and --dialect are for tables, not --format {self.format}."
+            )
+
+    @property
+    def describes_table(self) -> bool:
+        return bool(self.separator or self.column_names or self.dialect)

@@ -44,8 +44,3 @@ def test_half_an_emoji_is_damage(save, read):
     with pytest.raises(InputError, match=r"line 2: .*--encoding-errors replace"):
         read(path)
     assert read(path, encoding_errors="replace")[1] == {"text": "二?"}
-
-
-def test_one_json_document_gets_a_remedy(save, read):
-    with pytest.raises(InputError, match="not JSON Lines"):
-        read(save("a.json", json.dumps(DRIFTING, indent=2)))

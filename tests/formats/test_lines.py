@@ -69,4 +69,4 @@ def test_one_line_that_starts_like_a_label_does_not_make_a_labelled_file(save, r
 
 def test_a_column_name_for_plain_lines_points_to_the_format_flag(save, read):
     with pytest.raises(InputError, match="--format csv"):
-        read(save("a.txt", "id,body\n1,一\n"), text_columns=["body"])
+        read(save("a.txt", "一\n二\n"), text_columns=["body"])
