@@ -137,7 +137,7 @@ def _read(
             payload = batch.select(kept)
             rows = (
                 payload.append_column("group", grouping(batch)) if grouping else payload,
-                source.texts(batch),
+                source.stored_texts(batch),
             )
             statistics.rows += len(batch)
             statistics.spend("read", start)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +17,7 @@ import xxhash
 from cnewscls.batch.summary import Statistics
 from cnewscls.errors import ModelError
 from cnewscls.formats.reader import open_input
-from cnewscls.formats.source import Source
+from cnewscls.formats.source import Source, articles_of
 from cnewscls.formats.writer import Writer, open_writer
 from cnewscls.inference.columns import prediction_columns
 from cnewscls.inference.scorer import Scorer
@@ -88,12 +89,23 @@ class Labeller:
         scorer = Scorer.load(model, runtime, gpu)
         if scorer.model_hash != plan.model_hash:
             raise ModelError(f"{model} changed while the job was starting. Run again.")
+        label = partial(_label, scorer, plan.columns)
         return cls(
             Pool.of_threads(threads),
-            partial(_label, scorer, plan.columns),
+            partial(_label_articles, label) if plan.reading.extract_article else label,
             scorer.batch_bytes,
             scorer.device == "cpu",
         )
+
+
+def _label_articles(label: Callable[[pa.LargeStringArray], Labelled], pages: pa.LargeStringArray) -> Labelled:
+    """Here and not in the reader, extraction runs on every worker, and a resumed job does not repeat it."""
+    counts, start = Counter[str](), time.perf_counter()
+    articles, extracting = articles_of(pages, counts), Statistics(counts=counts)
+    extracting.spend("extract", start)
+    predicted, statistics = label(articles)
+    statistics.add(extracting)
+    return predicted, statistics
 
 
 def _label(scorer: Scorer, options: ColumnOptions, texts: pa.LargeStringArray) -> Labelled:

@@ -16,6 +16,7 @@ from cnewscls.batch.drift import baseline_confidence, confidence_drift, rate_dri
 from cnewscls.bundle import Manifest
 from cnewscls.formats.arrays import to_numpy
 from cnewscls.formats.atomic import open_output
+from cnewscls.formats.source import without_article
 from cnewscls.inference.scores import STATUSES, rates
 from cnewscls.settings.progress import Progress
 
@@ -207,6 +208,9 @@ def summarise(
         groups = _group_summaries(statistics, manifest, by, review)
         summary["by"] = {"column": by, "groups": groups}
         warnings += _some([warning for group in groups.values() for warning in group["warnings"]])
+    if pages := statistics.counts["pages"]:
+        summary["pages"] = {"rows": pages, "without_article": statistics.counts["pages_without_article"]}
+        warnings += [without_article(statistics.counts)] * bool(statistics.counts["pages_without_article"])
     if errors := statistics.statuses["error"]:
         warnings.append(f"Rows with a text past the size limit have the status error: {errors:,}.")
     return summary | {"warnings": warnings + sorted(statistics.warnings)}
