@@ -6,7 +6,7 @@
 # Across machines the three commands are the same, with --host set to an address on a private network:
 # whoever can reach a Dask scheduler can run code on its workers.
 set -eu
-[ $# -ge 2 ] || { echo "usage: $0 IN OUT [classify's flags]" >&2; exit 2; }
+[ $# -ge 2 ] || { echo "Usage: $0 IN OUT [classify's flags]" >&2; exit 2; }
 scratch=$(mktemp -d)
 started=""
 stop() {

@@ -103,11 +103,14 @@ def _seal(output: str, stamp: str, plan: JobPlan) -> bytes:
 def wanted_columns(input: str, names: Sequence[str], wanted: Sequence[str]) -> list[str]:
     """The columns that `--keep-columns` names. A comma separates two names, unless it is part of one."""
     parts = [part for name in wanted for part in ([name] if name in names else name.split(",")) if part]
-    if missing := [part for part in parts if part not in names]:
-        raise InputError(
-            f"{input} has no column {missing[0]!r} for --keep-columns. It has: {', '.join(names)}."
-        )
-    return list(dict.fromkeys(parts))
+    found = []
+    for part in parts:
+        if (column := find_column(names, part)) is None:
+            raise InputError(
+                f"{input} has no column {part!r} for --keep-columns. It has: {', '.join(names)}."
+            )
+        found.append(column)
+    return list(dict.fromkeys(found))
 
 
 def _kept_columns(input: str, schema: pa.Schema, wanted: Sequence[str]) -> list[int]:

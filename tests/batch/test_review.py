@@ -63,7 +63,7 @@ def test_each_row_of_the_sheet_leads_back_to_its_input(tmp_path, review, classif
     for name, first in (("a", 0), ("day=2/b", 300)):
         write(rows(300, first).append_column("label", [["old"] * 300]), tmp_path / "in" / f"{name}.parquet")
     classify("in", "out")
-    result = review("out", sheet, rows=40, keep_columns="id,label")
+    result = review("out", sheet, rows=40, keep_columns="ID,label")
     assert result == {"output": sheet, "rows": 40, "input_rows": 600, "random": True}
 
     found = read(sheet)

@@ -78,7 +78,7 @@ def test_two_runs_that_start_together_build_the_tables_once(own_model, tmp_path)
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):
-    with pytest.raises(ModelError, match=r"no pkuseg model here.*weights\.npz"):
+    with pytest.raises(ModelError, match=r"no pkuseg model in it.*weights\.npz"):
         pkuseg.create(str(tmp_path), [])
 
 

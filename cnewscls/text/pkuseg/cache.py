@@ -56,7 +56,7 @@ def _build(model_dir: Path | None, target: Path) -> None:
     from cnewscls.text.pkuseg.building import Unsupported, build_weights
 
     model = source.read_folder(model_dir) if model_dir else _default_model(target / "unpacked")
-    log.info("Building the segmenter's tables, once.")
+    log.info("Building the segmenter's tables. This is needed only once.")
     try:
         arrays = folder.kernel_arrays(build_weights(model), dictionary_of(source.read_dictionary()))
     except Unsupported as reason:

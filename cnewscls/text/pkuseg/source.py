@@ -61,7 +61,7 @@ def model_files(folder: Path) -> tuple[Path, Path]:
     features = folder / FEATURES if (folder / FEATURES).is_file() else folder / PICKLED_FEATURES
     if not (features.is_file() and (folder / WEIGHTS).is_file()):
         raise ModelError(
-            f"{folder}: no pkuseg model here. Give --pkuseg-model the unpacked folder that holds "
+            f"{folder}: there is no pkuseg model in it. Give --pkuseg-model the unpacked folder that holds "
             f"{WEIGHTS} and {FEATURES} or {PICKLED_FEATURES}."
         )
     return features, folder / WEIGHTS
@@ -73,7 +73,7 @@ def read_folder(folder: Path) -> Model:
         return _model(_read_features(features), weights)
     except _UNREADABLE as error:
         raise ModelError(
-            f"{folder}: not a usable pkuseg model ({error}). Unpack or train it again."
+            f"{folder} is not a usable pkuseg model ({error}). Unpack or train it again."
         ) from error
 
 
