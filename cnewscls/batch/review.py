@@ -3,11 +3,13 @@
 import heapq
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,9 +32,8 @@ from cnewscls.formats.sheets import (
     text_key,
     write_sheet,
 )
-from cnewscls.formats.source import Part, Source, column_names, fold, join_text
+from cnewscls.formats.source import Part, Source, articles_of, column_names, fold, join_text
 from cnewscls.inference.scorer import Scorer
-from cnewscls.inference.scores import Scores
 from cnewscls.parallel import Pool, ordered_map
 from cnewscls.settings.fields import default_model, reject_unknown
 from cnewscls.settings.job import ReviewOptions
@@ -72,10 +73,11 @@ def review(
             kept = _kept(first, sampling.keep_columns)
             sample, meter = Sample(sampling.rows), Meter(progress)
             batches = _batches(chain([first], sources), kept, meter)
+            suggest = partial(_suggest, scorer, reading)
             if sampling.unsure:
-                _draw_least_confident(batches, scorer, sample)
+                _draw_least_confident(batches, suggest, sample)
             else:
-                _draw_at_random(batches, scorer, sample, np.random.default_rng(sampling.seed))
+                _draw_at_random(batches, suggest, sample, np.random.default_rng(sampling.seed))
         header, rows = [*COLUMNS, *map(_sheet_column, kept)], sample.in_order()
         if not rows:
             raise InputError(f"{input} has no text to review. Check the path and --text-column.")
@@ -90,22 +92,37 @@ def review(
     }
 
 
+class Suggestions(NamedTuple):
+    texts: pa.LargeStringArray  # as the model was given them
+    labels: np.ndarray
+    confidences: np.ndarray  # NaN for a blank or oversized text, which the sheet leaves out
+
+
+Suggest = Callable[[pa.LargeStringArray], Suggestions]
+
+
+def _suggest(scorer: Scorer, reading: ReadOptions, texts: pa.LargeStringArray) -> Suggestions:
+    """Of a web page, the editor gets the article too. Extraction is slow, so it waits until here."""
+    texts = articles_of(texts, Counter()) if reading.extract_article else texts
+    scores = scorer.score(texts)
+    return Suggestions(texts, np.array(scorer.labels, object)[scores.best], scores.probabilities.max(axis=1))
+
+
 @dataclass(frozen=True)
 class Batch:
     source: Source
     part: Part
-    texts: pa.LargeStringArray
+    texts: pa.LargeStringArray  # as stored
     kept: Sequence[str]
 
-    def cells(self, at: int, suggested: str) -> Cells:
+    def cells(self, at: int, text: str, suggested: str) -> Cells:
         """One row of the sheet."""
         row, file = self.part.batch.slice(at, 1), self.source.name
         if self.source.unit == "file":
             file = join(file, row["file"][0].as_py())
         file = file.encode(errors="surrogateescape").decode(errors="backslashreplace")
-        text, kept = self.texts[at], (join_text(row, [name])[0] for name in self.kept)
-        cut = [fit_cell(value.as_py()) for value in (text, *kept)]
-        return [file, int(self.part.numbers[at]), cut[0], suggested, "", *cut[1:]]
+        kept = (fit_cell(join_text(row, [name])[0].as_py()) for name in self.kept)
+        return [file, int(self.part.numbers[at]), fit_cell(text), suggested, "", *kept]
 
 
 class Sample:
@@ -121,12 +138,14 @@ class Sample:
         """A row gets in if its priority is below this."""
         return -self._heap[0][0] if len(self._heap) == self.size else math.inf
 
-    def offer(self, priority: float, key: int, batch: Batch, at: int, suggested: str) -> None:
-        if priority < self.limit and key not in self._keys:
-            if len(self._heap) == self.size:
-                self._keys.remove(heapq.heappop(self._heap)[1])
-            heapq.heappush(self._heap, (-priority, key, batch.cells(at, suggested)))
-            self._keys.add(key)
+    def wants(self, priority: float, key: int) -> bool:
+        return priority < self.limit and key not in self._keys
+
+    def add(self, priority: float, key: int, cells: Cells) -> None:
+        if len(self._heap) == self.size:
+            self._keys.remove(heapq.heappop(self._heap)[1])
+        heapq.heappush(self._heap, (-priority, key, cells))
+        self._keys.add(key)
 
     def in_order(self) -> list[Cells]:
         """Lowest priority first, so the top of a random sample is a random sample too."""
@@ -134,7 +153,7 @@ class Sample:
 
 
 def _draw_at_random(
-    batches: Iterable[Batch], scorer: Scorer, sample: Sample, random: np.random.Generator
+    batches: Iterable[Batch], suggest: Suggest, sample: Sample, random: np.random.Generator
 ) -> None:
     """Each row's priority is a random number. Only the rows that may get in are scored."""
     step, before = max(sample.size, FEWEST_SCORED), 0
@@ -143,40 +162,31 @@ def _draw_at_random(
         waiting = np.argsort(priorities)
         while len(waiting := waiting[priorities[waiting] < sample.limit]):
             taken, waiting = waiting[:step], waiting[step:]
-            scores = scorer.score(batch.texts.take(from_numpy(taken)))
-            for scored in np.flatnonzero(~np.isnan(_confidences(scores))).tolist():
-                at = int(taken[scored])
-                sample.offer(priorities[at], before + at, batch, at, _suggestion(scorer, scores, scored))
+            suggestions = suggest(batch.texts.take(from_numpy(taken)))
+            for at, text, label, confidence in zip(taken.tolist(), *suggestions, strict=True):
+                if not np.isnan(confidence) and sample.wants(priorities[at], before + at):
+                    sample.add(priorities[at], before + at, batch.cells(at, text.as_py(), label))
         before += len(batch.texts)
 
 
-def _draw_least_confident(batches: Iterable[Batch], scorer: Scorer, sample: Sample) -> None:
+def _draw_least_confident(batches: Iterable[Batch], suggest: Suggest, sample: Sample) -> None:
     """A text is taken once, or a crawler's error page could fill the sheet."""
     with Pool.of_threads(usable_cores()) as pool:
-        scored = ordered_map(pool, scorer.score, ((batch, batch.texts) for batch in batches), taper=False)
-        for batch, [scores] in scored:
-            confidences = _confidences(scores)
+        scored = ordered_map(pool, suggest, ((batch, batch.texts) for batch in batches), taper=False)
+        for batch, [(texts, labels, confidences)] in scored:
             for at in np.argsort(confidences, kind="stable").tolist():
                 if not confidences[at] < sample.limit:
                     break
-                key = text_key(batch.texts[at].as_py())
-                sample.offer(float(confidences[at]), key, batch, at, _suggestion(scorer, scores, at))
-
-
-def _confidences(scores: Scores) -> np.ndarray:
-    """NaN for a blank or oversized text, which the sheet leaves out."""
-    return scores.probabilities.max(axis=1)
-
-
-def _suggestion(scorer: Scorer, scores: Scores, row: int) -> str:
-    return scorer.labels[scores.best[row]]
+                text = texts[at].as_py()
+                if sample.wants(confidences[at], key := text_key(text)):
+                    sample.add(confidences[at], key, batch.cells(at, text, labels[at]))
 
 
 def _batches(sources: Iterable[Source], kept: Sequence[str], meter: Meter) -> Iterator[Batch]:
     for source in sources:
         for part in source.numbered():
             if len(part.batch):
-                yield Batch(source, part, source.texts(part.batch), _kept(source, kept))
+                yield Batch(source, part, source.stored_texts(part.batch), _kept(source, kept))
                 meter.count(len(part.batch), None)
 
 

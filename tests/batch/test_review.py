@@ -15,6 +15,8 @@ from cnewscls.formats.labelled import read_labelled
 from cnewscls.formats.sheets import COLUMNS, text_key, without_cut_marker
 from cnewscls.settings.reading import ReadOptions
 from tests.batch.jobs import BATCH, names_in, write
+from tests.conftest import ROOT
+from tests.test_docs import blocks_of
 
 AWKWARD = [
     "=1+1",
@@ -107,6 +109,13 @@ def test_blank_texts_are_left_out(tmp_path, review, unsure):
         review("in.parquet", "other.csv", unsure=unsure)
 
 
+def test_of_a_web_page_the_editor_gets_the_article(tmp_path, review):
+    article = "主队在加时赛中逆转获胜，球迷在看台上欢呼。" * 20
+    page = f"<html><body><nav><a href='/'>首页</a></nav><article><p>{article}</p></article></body></html>"
+    review(write(pa.table({"text": [page]}), tmp_path / "in.parquet"), "check.csv", extract_article=True)
+    assert [row["text"] for row in read("check.csv")] == [article]
+
+
 def test_a_folder_of_documents_names_each_file(tmp_path, review):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.txt").write_text("主队\n夺冠", "utf-8")
@@ -182,3 +191,8 @@ def test_evaluate_scores_the_filled_rows_and_says_how_they_were_drawn(
     metrics = json.loads(done.stdout)
     assert (metrics["rows"], metrics["accuracy"], metrics["skipped"]["unfilled"]) == (8, 0.75, 2)
     assert metrics["random_sample"] == (not flags) == ("not a random sample" not in caplog.text)
+
+
+def test_the_chinese_guide_has_the_commands_of_the_english_one():
+    english, chinese = (blocks_of(ROOT / "docs" / name) for name in ("nightly.md", "zh/nightly.md"))
+    assert chinese == english != []
