@@ -12,11 +12,17 @@ import signal
 import struct
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import IO
 
 MAX_PAGE_BYTES = 8 << 20
 MAX_PAGE_TAGS = 100_000
 MAX_PAGE_SECONDS = 5  # of CPU time, so a busy machine does not change the result
+# Below this, trafilatura widens its search and takes in lists of links. Its own 250 is made for English.
+MIN_ARTICLE_CHARS = 50
+MIN_OVERLAP = 0.2  # a body that shares less with its title may be something else
 _SIZE = struct.Struct("<I")
 
 _idle: list[subprocess.Popen[bytes]] = []
@@ -69,26 +75,42 @@ def _receive(pipe: IO[bytes]) -> bytes | None:
     return pipe.read(*_SIZE.unpack(head)) if len(head) == _SIZE.size else None
 
 
-def _article(page: str) -> str:
+def _extractor() -> Callable[[str], str]:
     import trafilatura
     from trafilatura.metadata import extract_title
+    from trafilatura.settings import DEFAULT_CONFIG
 
-    tree = trafilatura.load_html(page)
-    if tree is None:
-        return ""
-    title = extract_title(tree) or ""
-    body = trafilatura.extract(tree, include_comments=False) or ""
-    return f"{title}\n{body}" if body and not body.startswith(title) else body
+    DEFAULT_CONFIG["DEFAULT"]["MIN_EXTRACTED_SIZE"] = str(MIN_ARTICLE_CHARS)
+
+    body_of = partial(trafilatura.extract, include_comments=False, prune_xpath="//nav|//aside|//footer")
+
+    def extract(page: str) -> str:
+        tree = trafilatura.load_html(page)
+        if tree is None:
+            return ""
+        title = extract_title(tree) or ""
+        # The strict mode leaves out lists of other stories, but on some sites it drops the article too.
+        body = body_of(tree, favor_precision=True) or ""
+        if _overlap(title, body) < MIN_OVERLAP:
+            body = max(body, body_of(page) or "", key=lambda one: (_overlap(title, one), bool(one)))
+        return f"{title}\n{body}" if body and not body.startswith(title) else body
+
+    return extract
+
+
+def _overlap(title: str, body: str) -> float:
+    """The share of the title's character pairs that come again in the body."""
+    pairs, rest = set(map("".join, pairwise(title[:200]))), body.replace(title, "")
+    return sum(pair in rest for pair in pairs) / max(len(pairs), 1)
 
 
 def _serve() -> None:
-    import trafilatura  # noqa: F401  (loading it is no part of the first page's time)
-
+    extract = _extractor()
     while (page := _receive(sys.stdin.buffer)) is not None:
         if hasattr(signal, "setitimer"):
             signal.setitimer(signal.ITIMER_PROF, MAX_PAGE_SECONDS)  # its signal ends the process
         try:
-            article = _article(page.decode(errors="replace"))
+            article = extract(page.decode(errors="replace"))
         except Exception:  # whatever odd markup does to the library, the page falls back and is counted
             article = ""
         _send(sys.stdout.buffer, article.encode(errors="replace"))

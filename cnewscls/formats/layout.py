@@ -90,7 +90,7 @@ _TEXT_SIGNATURES = [
     (r'"[^"\n]{0,40}\\u[0-9a-f]{4}\\u[^\n]*"\r?\n', "JSON strings", "Convert it with `jq -c '{text: .}'`"),
 ]
 _JSON = re.compile(
-    r'\s*(?:\{\s*"(?:[^"\\]|\\.)*"\s*:|\[\s*(?:\{\s*["}]|\[\s*["\d]|"[^"]*"\s*,\s*["\d]|\]\s*\Z))'
+    r'\s*(?:\{\s*"(?:[^"\\]|\\.)*"\s*:|\[\s*(?:\{\s*["}]|\[\s*["\d]|"(?:[^"\\]|\\.)*"\s*,\s*["\d]|\]\s*\Z))'
 )
 _JSON_OVER_LINES = re.compile(r"\s*(?:\[|\{\s*\n|[^\n]*[,[{][ \t\r]*\n[ \t])")
 
@@ -256,7 +256,10 @@ class _Sample:
     def recurs(self, column: list[str]) -> bool:
         different = len(set(map(tuple, self.rows)))
         short = _most([len(cell) <= (6 if self.may_be_prose else 20) for cell in column])
-        return self.holds_labels(column) or (short and 2 * len(set(column)) <= different)
+        values = len(set(column))  # prose may well start or end each line with the same words
+        return self.holds_labels(column) or (
+            short and (2 if self.may_be_prose else 1) <= values <= different / 2
+        )
 
     def is_field(self, column: list[str]) -> bool:
         """Whether these are labels, ids or the like, and not prose."""

@@ -185,7 +185,7 @@ class Splitter:
                 return None
             self.report(number, "stray quote")
         cells = self._unquoted(line.rstrip("\r"))
-        if "\\" in line and not self._escape and self._continues(cells):
+        if "\\" in line and layout.dialect != "mysql" and self._continues(cells):
             self.report(number, "escaped separator")
         return number, cells
 
@@ -268,7 +268,7 @@ class Splitter:
             return len(cells) - sum(cell.endswith("\\") for cell in cells[:-1]) <= width
         if width < 2 or not cells[-1].endswith("\\") or not (self._waiting or self._refill()):
             return False
-        following = self._waiting[0][1]
+        following = self._waiting[0][1].replace(f"\\{self.layout.separator}", "")
         return len(cells) < width or (bool(following.strip()) and self.layout.separator not in following)
 
 

@@ -41,6 +41,25 @@ def test_a_single_headline_shows_its_encoding(sample_rows):
             assert streams.detect_encoding(text[:20].encode(encoding)) == encoding
 
 
+def test_big5_is_told_from_gbk(save, read):
+    lines = ["主隊在加時賽中逆轉奪冠。", "多只股票基金淨值回升。"]
+    for encoding in ("big5", "gbk"):
+        assert texts(read(save("a.txt", "\n".join(lines).encode(encoding)))) == lines
+
+
+def test_utf8_with_a_cut_last_character_is_damaged_and_not_gbk(save, read, sample_rows):
+    for _, text in [("", "主队夺得联赛冠军\n央行宣布下调利率"), *sample_rows[::10]]:
+        for cut in (1, 2):
+            with pytest.raises(InputError, match=r"not valid UTF-8.*--encoding-errors replace"):
+                read(save("a.txt", f"{text[:16]}率".encode()[:-cut]))
+
+
+def test_a_line_in_another_encoding_is_not_called_damage(save, read):
+    with pytest.raises(InputError, match=r"line 301: .*another encoding") as refusal:
+        read(save("a.txt", (TEXT * 100).encode() + TEXT.encode("gb18030")))
+    assert "replace" not in str(refusal.value)
+
+
 def test_a_page_s_own_charset_tag_is_not_believed(save, read):
     page = '<meta charset="gb2312">体育新闻'
     assert texts(read(save("a.txt", page))) == [page]

@@ -70,3 +70,8 @@ def test_one_line_that_starts_like_a_label_does_not_make_a_labelled_file(save, r
 def test_a_column_name_for_plain_lines_points_to_the_format_flag(save, read):
     with pytest.raises(InputError, match="--format csv"):
         read(save("a.txt", "一\n二\n"), text_columns=["body"])
+
+
+def test_most_lines_must_have_a_label_on_the_same_side(save, read):
+    headlines = [f"第{n}条新闻\t新华社" for n in range(100)] + ["体育\t新华社"]
+    assert [row["text"] for row in read(save("a.txt", "\n".join(headlines)), LABELS)] == headlines

@@ -74,6 +74,13 @@ def test_spark_s_timestamps_keep_their_type_and_their_far_years(parquet, convert
     assert written.read()["at"].to_pylist() == moments
 
 
+def test_a_time_past_the_year_9999_is_written_alike_within_a_struct(parquet, convert):
+    far = pa.array([253402300799000], pa.timestamp("ms", "Asia/Shanghai"))
+    path = parquet({"text": ["一"], "to": far, "meta": pa.StructArray.from_arrays([far], ["to"])})
+    row = json.loads(convert(path, "out.jsonl").read_text("utf-8"))
+    assert row["meta"]["to"] == row["to"] == "10000-01-01 07:59:59.000+0800"
+
+
 def test_spark_s_own_schema_lists_the_added_columns():
     text = {"name": "text", "type": "string", "nullable": False, "metadata": {"comment": "body"}}
     metadata = {SPARK: json.dumps({"type": "struct", "fields": [text]})}
