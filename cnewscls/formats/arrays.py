@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 _OFFSET_TYPES = {pa.string(): "i4", pa.binary(): "i4", pa.large_string(): "i8", pa.large_binary(): "i8"}
+NULL_BYTES = 4  # columns of nulls may share one buffer, until batches are joined
 _VIEW_TYPES = (pa.string_view(), pa.binary_view())
 
 
@@ -198,7 +199,7 @@ def bounded(
     pending: list[pa.RecordBatch] = []
     size = rows = 0
     for batch in batches:
-        whole = batch.get_total_buffer_size()
+        whole = max(batch.get_total_buffer_size(), NULL_BYTES * len(batch) * len(kinds))
         fits = flat and whole <= max_bytes and 0 < len(batch) <= max_rows
         dictionaries = batch.select(coded).get_total_buffer_size() if coded else 0
         for piece, piece_size in [(batch, whole)] if fits else _pieces(batch, max_bytes, max_rows):
@@ -217,8 +218,8 @@ def _same_order(one: pa.Array, other: pa.Array) -> bool:
 
 
 def _pieces(batch: pa.RecordBatch, max_bytes: int, max_rows: int) -> Iterator[tuple[pa.RecordBatch, int]]:
-    used = (column for column in batch.columns if column.null_count < len(column))
-    sizes = sum(map(row_bytes, used), np.zeros(len(batch), np.int64))
+    used = [column for column in batch.columns if column.null_count < len(column)]
+    sizes = sum(map(row_bytes, used), np.full(len(batch), NULL_BYTES * (batch.num_columns - len(used))))
     ends = np.concatenate([[0], np.cumsum(sizes)])
     start = 0
     while start < len(batch):

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cnewscls.errors import InputError, OutputError
-from cnewscls.formats.arrays import has_dictionary, is_utf8
+from cnewscls.formats.arrays import bounded, has_dictionary, is_utf8
 from cnewscls.formats.source import Part, Request, Source, column_text, is_valid
 from cnewscls.formats.streams import Stream
 from cnewscls.settings.machine import usable_cores
@@ -138,7 +138,7 @@ class _RowGroups:
 
     def __init__(self, source: Source, file: pq.ParquetFile, reopen: Callable[[], pq.ParquetFile]) -> None:
         self.source, self.file, self.reopen = source, file, reopen
-        self.budget = source.request.batch_bytes // 3
+        self.budget = source.request.budget(len(source.schema)) // 3
         self.step, self.done = 4, 0
         # Each read copies a dictionary column's whole dictionary.
         self.max_step = source.request.batch_rows if has_dictionary(source.schema) else STEP_ROWS
@@ -170,19 +170,24 @@ class _RowGroups:
                     yield from first.result() if isinstance(first, Future) else first
 
     def _group(self, file: pq.ParquetFile, group: int, before: int) -> Iterator[Part]:
+        request, end = self.source.request, before + file.metadata.row_group(group).num_rows
+        budget = request.budget(len(self.source.schema))
+        with _named(f"{self.source.name}, row group {group + 1} (rows {before + 1} to {end})"):
+            for batch in bounded(self._steps(file, group), self.source.schema, budget, request.batch_rows):
+                yield _checked(self.source, batch, before)
+                before += len(batch)
+            if before != end:
+                raise OSError(f"{end - before} rows are missing")
+
+    def _steps(self, file: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch]:
         about = file.metadata.row_group(group)
-        rows, done = about.num_rows, 0
-        limit = max(1, min(self.max_step, self.budget * rows // max(about.total_byte_size, 1)))
+        limit = max(1, min(self.max_step, self.budget * about.num_rows // max(about.total_byte_size, 1)))
         step = min(self.step, limit)
-        with _named(f"{self.source.name}, row group {group + 1} (rows {before + 1} to {before + rows})"):
-            for batch in file.iter_batches(step, [group], use_threads=False):
-                size = batch.select(self.growing).get_total_buffer_size()
-                self.step = step = max(1, min(8 * step, limit, self.budget * len(batch) // max(size, 1)))
-                file.reader.set_batch_size(step)
-                yield _checked(self.source, batch, before + done)
-                done += len(batch)
-            if done != rows:
-                raise OSError(f"{rows - done} rows are missing")
+        for batch in file.iter_batches(step, [group], use_threads=False):
+            size = batch.select(self.growing).get_total_buffer_size()
+            self.step = step = max(1, min(8 * step, limit, self.budget * len(batch) // max(size, 1)))
+            file.reader.set_batch_size(step)
+            yield batch
 
 
 def _started(parts: Iterator[Part]) -> Iterator[Part]:

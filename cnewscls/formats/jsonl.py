@@ -162,7 +162,7 @@ class _File:
 
     def _parts_of(self, records: Iterable[Record], schema: pa.Schema) -> Iterator[Part]:
         # An absent key costs less than a character, but a batch of few, wide rows must still end.
-        spread = len(schema) // 4
+        spread = len(schema) // 3
         sized = ((number, row, size + spread) for number, row, size in records)
         for numbers, rows in grouped(sized, self.request, len(schema)):
             found, nulls = _by_key(rows), {kind: pa.nulls(len(rows), kind) for _, kind in _TYPES}

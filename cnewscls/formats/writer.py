@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import UsageError
@@ -31,10 +32,11 @@ from cnewscls.formats.arrays import (
 )
 from cnewscls.formats.atomic import writing
 from cnewscls.formats.location import STREAM, named_compression, named_format
-from cnewscls.formats.source import Source
+from cnewscls.formats.source import Source, is_valid
 from cnewscls.settings.reading import OUTPUT_FORMATS
 
 _FORMULA = r"([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
+_NOT_FINITE = widened(from_strings(["nan", "inf", "-inf"]))
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
@@ -163,33 +165,64 @@ class JsonLinesWriter:
         self.sink, self.schema = sink, schema
 
     def write(self, batch: pa.RecordBatch) -> None:
-        columns = [_members(*pair) for pair in zip(self.schema, batch.columns, strict=True)]
-        text = "".join(["{" + ", ".join(filter(None, row)) + "}\n" for row in zip(*columns, strict=True)])
-        for line_break in "\x85\u2028\u2029":  # legal in JSON, but many readers split lines at them
-            text = text.replace(line_break, f"\\u{ord(line_break):04x}")
-        self.sink.write(text.encode())
+        import pyarrow.compute as pc
+
+        members = [
+            _members(field, decoded(array))
+            for field, array in zip(self.schema, batch.columns, strict=True)
+            if array.null_count < len(array) or not marked(field, NULL_IS_ABSENT)
+        ]
+        rows = _concatenated(pa.repeat(text_scalar(""), len(batch)), *members)
+        opened = pc.binary_replace_slice(rows, 0, len(", "), "{")
+        self.sink.write(_without_line_breaks(contents(_concatenated(opened, text_scalar("}\n")))))
 
 
-def _members(field: pa.Field, array: pa.Array) -> list[str]:
-    """`"key": value` for each row, or "" where the key is left out."""
-    key, array = to_json(field.name) + ": ", decoded(array)
-    null = "" if marked(field, NULL_IS_ABSENT) else key + "null"
-    nulls = array.is_null().to_pylist()
-    return [
-        null if is_null else key + value for is_null, value in zip(nulls, _json(field, array), strict=True)
-    ]
+def _without_line_breaks(data: pa.Buffer) -> pa.Buffer | bytes:
+    """U+0085, U+2028 and U+2029 are legal in JSON, but many readers split lines at them."""
+    codes = np.frombuffer(data, np.uint8)
+    starts = np.flatnonzero(codes | 0x20 == 0xE2)  # or 0xC2
+    if not ((codes[starts + 1] == 0x85) | (codes[starts + 2] | 1 == 0xA9)).any():
+        return data
+    escaped = bytes(data)
+    for line_break in "\x85\u2028\u2029":
+        escaped = escaped.replace(line_break.encode(), b"\\u%04x" % ord(line_break))
+    return escaped
 
 
-def _json(field: pa.Field, array: pa.Array) -> list[str]:
-    if marked(field, HOLDS_JSON):
-        return array.to_pylist()
+def _members(field: pa.Field, array: pa.Array) -> pa.LargeStringArray:
+    """`, "key": value` for each row, or "" where the key is left out."""
+    import pyarrow.compute as pc
+
+    key = f", {to_json(field.name)}: "
+    values, quote = _json(field, array)
+    members = _concatenated(text_scalar(key + quote), values, text_scalar(quote))
+    if not array.null_count:
+        return members
+    return pc.if_else(
+        array.is_null(), text_scalar("" if marked(field, NULL_IS_ABSENT) else f"{key}null"), members
+    )
+
+
+def _json(field: pa.Field, array: pa.Array) -> tuple[pa.LargeStringArray, str]:
+    """The values as JSON, and the quote that goes around each, if they are strings."""
+    import pyarrow.compute as pc
+
     kind = array.type
+    if marked(field, HOLDS_JSON):
+        return widened(array), ""
     if kind == pa.float64():
-        return [repr(x) if x is not None and math.isfinite(x) else "null" for x in array.to_pylist()]
-    raw = as_text(field, array).view(pa.large_binary()).to_pylist()
-    texts = [value.decode(errors="backslashreplace") for value in raw]
+        numbers = [repr(x) if x is not None and math.isfinite(x) else "null" for x in array.to_pylist()]
+        return widened(from_strings(numbers)), ""
+    texts = as_text(field, array)
+    if not is_valid(texts):
+        rows = texts.view(pa.large_binary()).to_pylist()
+        texts = widened(from_strings([row.decode(errors="backslashreplace") for row in rows]))
     if pa.types.is_floating(kind):
-        return ["null" if text in ("nan", "inf", "-inf") else text for text in texts]
+        return pc.if_else(pc.is_in(texts, _NOT_FINITE), text_scalar("null"), texts), ""
     if kind.num_fields or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):
-        return texts
-    return list(map(json.JSONEncoder(ensure_ascii=False).encode, texts))
+        return texts, ""
+    codes = np.frombuffer(contents(texts), np.uint8)
+    special = set(codes[(codes < 0x20) | (codes == ord('"')) | (codes == ord("\\"))].tobytes().decode())
+    for character in sorted(special, reverse=True):  # the backslash first, since the others add more
+        texts = pc.replace_substring(texts, character, json.dumps(character)[1:-1])
+    return texts, '"'

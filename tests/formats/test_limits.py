@@ -94,7 +94,7 @@ def test_dictionaries_that_cannot_be_joined_keep_their_rows(tmp_path, read):
 
 
 def test_row_groups_read_side_by_side_keep_their_order_and_flat_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(columnar, "usable_cores", lambda: 16)
+    monkeypatch.setattr(columnar, "usable_cores", lambda: 8)
     monkeypatch.setattr(columnar, "AHEAD_BYTES", 1 << 20)
     table = pa.table({"id": range(30_000), "text": [f"{n:09}" * 200 for n in range(30_000)]})
     pq.write_table(

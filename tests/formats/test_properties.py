@@ -162,3 +162,14 @@ def test_any_bytes_give_rows_or_a_clear_error(save):
         data = b"".join(rng.choices([*pieces, b"\xff"][: len(pieces) + seed % 2], k=rng.randrange(60)))
         kinds.add(type(outcome(save(rng.choice(["a.txt", "a.csv", "a.tsv", "a.json", "a"]), data))))
     assert kinds == {str, tuple}
+
+
+def test_json_lines_are_written_as_the_json_module_writes_them(save, convert):
+    rng = random.Random(0)
+    keys = [rng.sample(["text", 'a"b', "c"], rng.randrange(4)) for _ in range(200)]
+    rows = [
+        {key: cell(rng, 0.6) + chr(rng.randrange(128)) for key in sorted(some)}
+        for some in [["text", 'a"b', "c"], *keys]
+    ]
+    content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).replace("\u2028", "\\u2028")
+    assert convert(save("a.jsonl", content), "out.jsonl").read_bytes() == content.encode()
