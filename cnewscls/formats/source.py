@@ -43,7 +43,7 @@ COLUMN_BYTES = 2048
 MAX_COLUMNS = 16384
 TEXT_NAMES = ("text", "content", "sentence", "正文", "内容")
 NULL = "\\N"  # as Hive, MySQL and PostgreSQL write it
-PAGE_SAMPLE = 8  # rows of each batch that are looked at for whole pages
+PAGE_SAMPLE = 16  # rows of each batch that are looked at for whole pages
 _PAGE = re.compile(rb"<(?:!doctype html|html|head|body)[\s>]", re.IGNORECASE)
 _TAG = re.compile(rb"<[a-zA-Z!]")
 LABEL_NAMES = ("label", "labels", "category", "class", "标签", "类别", "分类")
@@ -152,11 +152,10 @@ class Source:
             yield Part(batch, numbers[: len(batch)])
 
     def _holds_pages(self, batch: pa.RecordBatch) -> bool:
-        if not len(batch) or not self.text_columns:
-            return False
-        rows = range(0, len(batch), -(-len(batch) // PAGE_SAMPLE))
-        texts = (column_text(batch.slice(at, 1), name) for at in rows for name in self.text_columns)
-        return 4 * sum(bool(_PAGE.search(contents(text)[:2048])) for text in texts) >= len(rows)
+        first = batch.slice(0, PAGE_SAMPLE)
+        texts = (text for name in self.text_columns for text in column_text(first, name))
+        pages = sum(bool(_PAGE.search(text.as_buffer()[:2048])) for text in texts)
+        return 4 * pages >= max(len(first), 1)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The same pass, without the rows' numbers."""

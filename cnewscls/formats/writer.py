@@ -180,8 +180,8 @@ class JsonLinesWriter:
 def _without_line_breaks(data: pa.Buffer) -> pa.Buffer | bytes:
     """U+0085, U+2028 and U+2029 are legal in JSON, but many readers split lines at them."""
     codes = np.frombuffer(data, np.uint8)
-    starts = np.flatnonzero(codes | 0x20 == 0xE2)  # or 0xC2
-    if not ((codes[starts + 1] == 0x85) | (codes[starts + 2] | 1 == 0xA9)).any():
+    at = np.flatnonzero(codes | 0x20 == 0xE2)  # or 0xC2
+    if not np.where(codes[at] == 0xC2, codes[at + 1] == 0x85, codes[at + 2] | 1 == 0xA9).any():
         return data
     escaped = bytes(data)
     for line_break in "\x85\u2028\u2029":
