@@ -75,7 +75,7 @@ _TEXT_SIGNATURES = [
         _ONE_A_FILE,
     ),
     (
-        rf"<\?xml(?![^\n]*</html>)|<(?!(?:{_HTML})\b)([a-z][\w:.-]*)[^<>\n]{{0,500}}>\s*<[a-z]",
+        rf"<\?xml(?![^\n]*</html>)|<(?!(?:{_HTML})\b)[a-z][^<>\n]{{0,500}}>[ \t\r]*(?:\n|<[a-z])",
         "XML",
         _CONVERT,
     ),
@@ -157,7 +157,7 @@ def text_layout(text: Text, request: Request) -> Layout:
     if not is_table or (named == "tsv" and not given and not declared and _is_labelled_tsv(text, request)):
         if not _is_fasttext(text):
             _refuse_fields(text, request, samples)
-        return _lines_layout(text, request)
+        return _with_quoted_line_breaks(text, request, _lines_layout(text, request))
     regular = next((sample for sample in _by_likelihood(samples) if sample.columns), None)
     if regular and regular.starts_with_data:
         raise regular.refusal()
@@ -173,7 +173,8 @@ def holds_rows(stream: Stream, options: ReadOptions) -> bool:
     except InputError:  # it is refused when its turn comes
         return False
     text = Text(stream, options)
-    return looks_labelled(text) or _is_fasttext(text) or "\x01" in text.head or bool(_JSON.match(text.head))
+    hive = _most(["\x01" in line for line in _lines(text)])
+    return looks_labelled(text) or _is_fasttext(text) or hive or bool(_JSON.match(text.head))
 
 
 def looks_labelled(text: Text) -> bool:
@@ -463,6 +464,17 @@ def _lines_layout(text: Text, request: Request) -> Layout:
     elif looks_labelled(text):
         request.warn(f"{text.name} seems to hold labels, but not the model's. If so, pass --format labelled.")
     return Layout(found or "lines")
+
+
+def _with_quoted_line_breaks(text: Text, request: Request, layout: Layout) -> Layout:
+    """A spreadsheet or pandas writes a label and a text of several lines as a table's row."""
+    columns = {"label first": ("label", "text"), "label last": ("text", "label")}.get(layout.format)
+    if not columns or '"' not in text.head:
+        return layout
+    table = Layout("table", "\t", columns=columns, width=2)
+    rows = _Sample(text, request, table).split(table)[0][:-1]  # the last may be cut off
+    broken = any("\n" in cell for cells in rows for cell in cells)
+    return table if broken and all(len(cells) == 2 for cells in rows) else layout
 
 
 def _sides(lines: list[str]) -> tuple[list[str], list[str]]:

@@ -301,3 +301,9 @@ def test_a_column_with_a_dot_in_its_name_wins_and_a_late_path_is_found(save, pai
     assert pairs(save("a.jsonl", json.dumps(both)), text_columns="a.b") == [("体育", "列")]
     late = '{"a": {}, "label": "体育"}\n' * 2000 + '{"a": {"c": "文"}, "label": "财经"}'
     assert pairs(save("b.jsonl", late), text_columns="a.c") == [("财经", "文")]
+
+
+def test_a_labelled_text_in_quotes_may_have_several_lines(save, read, pairs):
+    rows = [("体育", "第一段\n第二段"), *PAIRS]
+    path = save("a.txt", written(rows, delimiter="\t"))
+    assert as_read(read, path) == pairs(path) == rows
