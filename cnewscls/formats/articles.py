@@ -41,7 +41,7 @@ def extract_article(page: bytes) -> bytes:
     article = _receive(worker.stdout)
     if article is not None:
         _idle.append(worker)
-    elif _stop(worker) != -getattr(signal, "SIGPROF", 0):
+    elif _stop(worker) >= 0:  # a signal is the page's doing: its time ran out, or the parser crashed
         raise ChildProcessError(f"A process that extracts articles ended with status {worker.returncode}")
     return article or b""
 
