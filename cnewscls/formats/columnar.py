@@ -1,31 +1,26 @@
-"""Parquet, ORC and Arrow. Parquet is read a few rows at a time, and written with the types and the codec
-that it came with."""
+"""Reading Parquet, ORC and Arrow. Parquet is read a few rows at a time."""
 
-import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cnewscls.errors import InputError, OutputError
+from cnewscls.errors import InputError
 from cnewscls.formats.arrays import bounded, has_dictionary, is_utf8
 from cnewscls.formats.source import Part, Request, Source, column_text, is_valid
 from cnewscls.formats.streams import Stream
 from cnewscls.settings.machine import usable_cores
 
-CORES_PER_READER = 4  # one thread decodes several times as fast as one labels
-MAX_READERS = 4
+CORES_PER_THREAD = 4  # one thread decodes or encodes Parquet several times as fast as one labels
+MAX_THREADS = 4
 AHEAD_BYTES = 32 << 20  # of its row group, what each reader may decode before it is wanted
 SMALL_GROUP_BYTES = 256 << 10  # less is not worth a thread
 STEP_ROWS = 512  # bounds the damage when long texts suddenly follow short ones
-GROUP_BYTES = 32 << 20
-SHORT_VALUE_BYTES = 40  # longer values are prose: a dictionary and statistics would only cost time
 _CODECS = {
     "UNCOMPRESSED": "none",
     "GZIP": "gzip",
@@ -34,7 +29,11 @@ _CODECS = {
     "LZ4": "lz4",
     "LZ4_RAW": "lz4",
 }
-_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+
+
+def parquet_threads() -> int:
+    """How many row groups to decode, or to encode, side by side."""
+    return min(usable_cores() // CORES_PER_THREAD, MAX_THREADS)
 
 
 def read_parquet(stream: Stream, request: Request) -> Source:
@@ -56,7 +55,7 @@ def read_parquet(stream: Stream, request: Request) -> Source:
         source.int96 = any(column.physical_type == "INT96" for column in file.schema)
         source.codec = lambda: _codec(file.metadata)
     # A Python file has one position for all its readers, and in a zip going back means unpacking again.
-    readers = min(usable_cores() // CORES_PER_READER, MAX_READERS) if isinstance(bytes_, pa.NativeFile) else 0
+    readers = parquet_threads() if isinstance(bytes_, pa.NativeFile) else 0
     reading = _RowGroups(source, file, lambda: opened(file.metadata))
     source.parts, source.fraction = reading.parts(readers), reading.fraction
     return source
@@ -208,64 +207,3 @@ def _named(place: str, format: str = "Parquet") -> Iterator[None]:
         raise InputError(
             f"{place}: damaged, cut off or not {format} ({cause}). Copy the file again."
         ) from error
-
-
-class RowGroupWriter:
-    """Gathers batches into row groups, since pyarrow makes one of each call."""
-
-    def __init__(self, sink: Any, schema: pa.Schema, source: Source | None) -> None:
-        self.sink, self.schema, self.source = sink, _with_spark_schema(schema), source
-        self.pending: list[pa.RecordBatch] = []
-        self.size = 0
-        self.file: pq.ParquetWriter | None = None
-
-    def write(self, batch: pa.RecordBatch) -> None:
-        self.pending.append(batch)
-        self.size += batch.nbytes + 1024  # a batch's own weight, for streams of tiny ones
-        if self.size >= GROUP_BYTES:
-            self._flush()
-
-    def close(self) -> None:
-        self._flush().close()
-
-    def _flush(self) -> pq.ParquetWriter:
-        table = pa.Table.from_batches(self.pending, self.schema)
-        self.pending, self.size = [], 0
-        try:
-            self.file = self.file or self._open(table)
-            if len(table):
-                self.file.write_table(table, row_group_size=len(table))
-        except pa.ArrowNotImplementedError as error:
-            raise OutputError(f"Parquet cannot hold a column ({error}). Write JSON Lines instead.") from error
-        return self.file
-
-    def _open(self, first: pa.Table) -> pq.ParquetWriter:
-        prose = self.source.text_columns if self.source else ()
-        columns = list(zip(first.schema, first.columns, strict=True))
-        short = [f for f, c in columns if c.nbytes <= SHORT_VALUE_BYTES * len(c) and f.name not in prose]
-        repeating = [f for f in short if not pa.types.is_floating(f.type)]
-        repeating += [f for f in first.schema if pa.types.is_dictionary(f.type)]
-        return pq.ParquetWriter(
-            self.sink,
-            self.schema,
-            compression=self.source.codec() if self.source and self.source.codec else "snappy",
-            use_dictionary=[field.name for field in repeating],
-            write_statistics=[field.name for field in short],
-            use_deprecated_int96_timestamps=bool(self.source and self.source.int96),
-        )
-
-
-def _with_spark_schema(schema: pa.Schema) -> pa.Schema:
-    """Spark takes a file's columns from this key where it is present, so it must list the added ones."""
-    try:
-        spark = json.loads((schema.metadata or {})[_SPARK_SCHEMA])
-        known = {field["name"]: field for field in spark["fields"]}
-        types = {pa.string(): "string", pa.large_string(): "string", pa.float32(): "float"}
-        spark["fields"] = [
-            known.get(field.name)
-            or {"name": field.name, "type": types[field.type], "nullable": True, "metadata": {}}
-            for field in schema
-        ]
-    except (KeyError, TypeError, ValueError):  # not Spark's
-        return schema
-    return schema.with_metadata({**schema.metadata, _SPARK_SCHEMA: json.dumps(spark, separators=(",", ":"))})

@@ -8,15 +8,18 @@ import io
 import json
 import lzma
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from cnewscls.errors import UsageError
-from cnewscls.formats import columnar
+from cnewscls.errors import OutputError, UsageError
 from cnewscls.formats.arrays import (
     HOLDS_JSON,
     NULL_IS_ABSENT,
@@ -31,10 +34,19 @@ from cnewscls.formats.arrays import (
     widened,
 )
 from cnewscls.formats.atomic import writing
+from cnewscls.formats.columnar import parquet_threads
 from cnewscls.formats.location import STREAM, named_compression, named_format
 from cnewscls.formats.source import Source, is_valid
 from cnewscls.settings.reading import OUTPUT_FORMATS
 
+GROUP_BYTES = 32 << 20
+SHORT_VALUE_BYTES = 40  # longer values are prose: a dictionary and statistics would only cost time
+JOINED_COLUMNS = 256  # with more, moving each row group's footer in Python would cost more than threads save
+_MAGIC = b"PAR1"
+# The numbers of the fields that lead to each offset in parquet.thrift's FileMetaData: a row group's, a column
+# chunk's, and those of its data, index and dictionary pages.
+_OFFSETS = {(4, 5), (4, 1, 2), (4, 1, 3, 9), (4, 1, 3, 10), (4, 1, 3, 11)}
+_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _FORMULA = r"([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
 _NOT_FINITE = widened(from_strings(["nan", "inf", "-inf"]))
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -70,7 +82,7 @@ def open_writer(
     stream = _compressing(lent, named_compression(name))
     try:
         if format == "parquet":
-            file = columnar.RowGroupWriter(stream, schema, source)
+            file = RowGroupWriter(stream, schema, source)
             yield file
             file.close()
         elif format == "jsonl":
@@ -106,6 +118,159 @@ class _Lent(io.RawIOBase):
             with writing(self._name):
                 self._sink.write(data)
         return len(data)
+
+
+class RowGroupWriter:
+    """Parquet with the input's types and codec. Batches are gathered, since each call makes a row group."""
+
+    def __init__(self, sink: Any, schema: pa.Schema, source: Source | None) -> None:
+        self.sink, self.schema, self.source = sink, _with_spark_schema(schema), source
+        self.pending: list[pa.RecordBatch] = []
+        self.size = 0
+        self.file: pq.ParquetWriter | _JoinedFiles | None = None
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self.pending.append(batch)
+        self.size += batch.nbytes + 1024  # a batch's own weight, for streams of tiny ones
+        if self.size >= GROUP_BYTES:
+            self._flush(last=False)
+
+    def close(self) -> None:
+        self._flush(last=True)
+
+    def _flush(self, last: bool) -> None:
+        table = pa.Table.from_batches(self.pending, self.schema)
+        self.pending, self.size = [], 0
+        try:
+            if not self.file:
+                opener, threads = self._opener(table), parquet_threads()
+                joined = threads > 1 and not last and len(self.schema) <= JOINED_COLUMNS
+                self.file = _JoinedFiles(self.sink, opener, threads) if joined else opener(self.sink)
+            if len(table):
+                self.file.write_table(table, row_group_size=len(table))
+            if last:
+                self.file.close()
+        except pa.ArrowNotImplementedError as error:
+            raise OutputError(f"Parquet cannot hold a column ({error}). Write JSON Lines instead.") from error
+
+    def _opener(self, first: pa.Table) -> Callable[[Any], pq.ParquetWriter]:
+        prose = self.source.text_columns if self.source else ()
+        columns = list(zip(first.schema, first.columns, strict=True))
+        short = [f for f, c in columns if c.nbytes <= SHORT_VALUE_BYTES * len(c) and f.name not in prose]
+        repeating = [f for f in short if not pa.types.is_floating(f.type)]
+        repeating += [f for f in first.schema if pa.types.is_dictionary(f.type)]
+        return partial(
+            pq.ParquetWriter,
+            schema=self.schema,
+            compression=self.source.codec() if self.source and self.source.codec else "snappy",
+            use_dictionary=[field.name for field in repeating],
+            write_statistics=[field.name for field in short],
+            use_deprecated_int96_timestamps=bool(self.source and self.source.int96),
+            write_page_index=False,
+        )
+
+
+class _JoinedFiles:
+    """Writes the bytes that pyarrow's writer would, but compresses row groups side by side.
+
+    pyarrow compresses a column on one thread. So each row group becomes a file of its own in memory,
+    `PAR1 | pages | footer | footer's size | PAR1`. Their pages are written in order, and then one footer.
+    """
+
+    def __init__(self, sink: Any, opener: Callable[[Any], pq.ParquetWriter], threads: int) -> None:
+        self.sink, self.opener, self.width = sink, opener, threads
+        self.threads = ThreadPoolExecutor(threads, thread_name_prefix="cnewscls-write")
+        self.coming: deque[Future[pa.Buffer]] = deque()
+        self.footer: pq.FileMetaData | None = None
+        self.written = 0  # the bytes of pages
+        sink.write(_MAGIC)
+
+    def write_table(self, table: pa.Table, row_group_size: int) -> None:
+        def encode() -> pa.Buffer:
+            file = pa.BufferOutputStream()
+            with self.opener(file) as writer:
+                writer.write_table(table, row_group_size)
+            return file.getvalue()
+
+        while self.coming and (len(self.coming) >= self.width or self.coming[0].done()):
+            self._append(self.coming.popleft().result())
+        self.coming.append(self.threads.submit(encode))
+
+    def close(self) -> None:
+        while self.coming:
+            self._append(self.coming.popleft().result())
+        self.threads.shutdown()
+        assert self.footer
+        ending = pa.BufferOutputStream()
+        self.footer.write_metadata_file(ending)
+        self.sink.write(ending.getvalue()[len(_MAGIC) :])
+
+    def _append(self, file: pa.Buffer) -> None:
+        end = len(file) - 8 - int.from_bytes(bytes(file[-8:-4]), "little")
+        moved = _moved(bytes(file[end:-8]), self.written)
+        footer = pq.read_metadata(pa.BufferReader(_MAGIC + moved + len(moved).to_bytes(4, "little") + _MAGIC))
+        if self.footer is None:
+            self.footer = footer
+        else:
+            self.footer.append_row_groups(footer)
+        self.written += self.sink.write(file[len(_MAGIC) : end])
+
+
+def _moved(footer: bytes, distance: int) -> bytes:
+    """A footer for pages that lie further into the file. It is in Thrift's compact protocol."""
+    source, moved = io.BytesIO(footer), bytearray()
+
+    def copy(size: int) -> bytes:
+        moved.extend(data := source.read(size))
+        return data
+
+    def copy_number(added: int = 0) -> int:
+        number = shift = 0
+        while (byte := source.read(1)[0]) >= 0x80:
+            number, shift = number | (byte & 0x7F) << shift, shift + 7
+        number |= byte << shift
+        left = number and number + added  # an offset of 0 is unset
+        while left >= 0x80:
+            moved.append(left & 0x7F | 0x80)
+            left >>= 7
+        moved.append(left)
+        return number
+
+    def copy_value(kind: int, path: tuple[int, ...]) -> None:
+        if kind in (4, 5, 6):  # integers, which are stored doubled
+            copy_number(2 * distance if path in _OFFSETS else 0)
+        elif kind == 8:  # bytes
+            copy(copy_number())
+        elif kind == 9:  # a list
+            count, items = divmod(copy(1)[0], 16)
+            for _ in range(copy_number() if count == 15 else count):
+                copy_value(items, path)
+        elif kind == 12:  # a struct
+            field = 0
+            while header := copy(1)[0]:
+                field = field + header // 16 if header // 16 else copy_number() // 2
+                copy_value(header % 16, (*path, field))
+        else:
+            copy({1: 0, 2: 0, 3: 1, 7: 8}[kind])  # true, false, a byte or a float
+
+    copy_value(12, ())
+    return bytes(moved)
+
+
+def _with_spark_schema(schema: pa.Schema) -> pa.Schema:
+    """Spark takes a file's columns from this key where it is present, so it must list the added ones."""
+    try:
+        spark = json.loads((schema.metadata or {})[_SPARK_SCHEMA])
+        known = {field["name"]: field for field in spark["fields"]}
+        types = {pa.string(): "string", pa.large_string(): "string", pa.float32(): "float"}
+        spark["fields"] = [
+            known.get(field.name)
+            or {"name": field.name, "type": types[field.type], "nullable": True, "metadata": {}}
+            for field in schema
+        ]
+    except (KeyError, TypeError, ValueError):  # not Spark's
+        return schema
+    return schema.with_metadata({**schema.metadata, _SPARK_SCHEMA: json.dumps(spark, separators=(",", ":"))})
 
 
 class DelimitedWriter:

@@ -188,3 +188,23 @@ def test_a_damaged_footer_is_an_error_and_never_a_crash(parquet, save, convert):
         except InputError:
             refused += 1
     assert refused > 10
+
+
+@pytest.mark.parametrize("codec", ["snappy", "zstd"])
+def test_row_groups_compressed_side_by_side_give_the_same_bytes(tmp_path, monkeypatch, codec):
+    table = pa.table(COLUMNS | DICTIONARIES | {f"more {n}": [n, -n] for n in range(5)}, metadata={"a": "b"})
+    pq.write_table(pa.concat_tables([table] * 200), path := tmp_path / "in.parquet", compression=codec)
+    monkeypatch.setattr("cnewscls.formats.writer.GROUP_BYTES", 1)
+    files = []
+    for cores in (1, 16):
+        monkeypatch.setattr("cnewscls.formats.columnar.usable_cores", lambda cores=cores: cores)
+        sink = pa.BufferOutputStream()
+        with (
+            open_input(str(path), ReadOptions(), batch_rows=20) as source,
+            open_writer(sink, "a.parquet", source.schema, source=source) as writer,
+        ):
+            for batch in source.batches():
+                writer.write(batch)
+        files.append(sink.getvalue())
+    assert files[0] == files[1]
+    assert pq.read_metadata(pa.BufferReader(files[1])).num_row_groups >= 20
