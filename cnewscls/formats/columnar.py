@@ -17,9 +17,10 @@ from cnewscls.formats.streams import Stream
 from cnewscls.settings.machine import usable_cores
 
 CORES_PER_THREAD = 4  # one thread decodes or encodes Parquet several times as fast as one labels
-MAX_THREADS = 4
+MAX_THREADS = 3
 AHEAD_BYTES = 32 << 20  # of its row group, what each reader may decode before it is wanted
 SMALL_GROUP_BYTES = 256 << 10  # less is not worth a thread
+FIRST_STEP_ROWS = 4
 STEP_ROWS = 512  # bounds the damage when long texts suddenly follow short ones
 _CODECS = {
     "UNCOMPRESSED": "none",
@@ -138,7 +139,7 @@ class _RowGroups:
     def __init__(self, source: Source, file: pq.ParquetFile, reopen: Callable[[], pq.ParquetFile]) -> None:
         self.source, self.file, self.reopen = source, file, reopen
         self.budget = source.request.budget(len(source.schema)) // 3
-        self.step, self.done = 4, 0
+        self.step, self.done = FIRST_STEP_ROWS, 0
         # Each read copies a dictionary column's whole dictionary.
         self.max_step = source.request.batch_rows if has_dictionary(source.schema) else STEP_ROWS
         self.growing = [at for at, kind in enumerate(source.schema.types) if "dictionary<" not in str(kind)]
@@ -181,11 +182,15 @@ class _RowGroups:
     def _steps(self, file: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch]:
         about = file.metadata.row_group(group)
         limit = max(1, min(self.max_step, self.budget * about.num_rows // max(about.total_byte_size, 1)))
-        step = min(self.step, limit)
+        # Only small row groups go on from the one before, so batches are the same with any threads.
+        small = about.total_byte_size < SMALL_GROUP_BYTES
+        step = min(self.step if small else FIRST_STEP_ROWS, limit)
         for batch in file.iter_batches(step, [group], use_threads=False):
             size = batch.select(self.growing).get_total_buffer_size()
-            self.step = step = max(1, min(8 * step, limit, self.budget * len(batch) // max(size, 1)))
+            step = max(1, min(8 * step, limit, self.budget * len(batch) // max(size, 1)))
             file.reader.set_batch_size(step)
+            if small:
+                self.step = step
             yield batch
 
 
