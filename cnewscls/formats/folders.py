@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 # Files that describe a data set, and are no part of it.
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|changelog|citation)([._-].*)?|说明\.\w+|(class|classes|label)\.txt|desktop\.ini"
+    r"(readme|licen[cs]e|changelog|citation)([._-].*)?|说明\.\w+|desktop\.ini"
+    r"|(class|classes|label|(class|label)_list|vocab|stop_?words)\.txt"
     r"|(dataset_infos?|dataset_dict|state|dataset-metadata)\.json|.*\.(py|ipynb|sh|crc|md5|sha256)",
     re.IGNORECASE,
 )

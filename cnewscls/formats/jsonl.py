@@ -195,12 +195,11 @@ def _refuse_whole_table(source: Source) -> None:
     names = [*source.schema.names, *source.paths]
     texts = find_text_columns(names, request.options.text_columns, request.trained_columns)
     if nested and (not texts or not set(texts).isdisjoint(nested)):
-        lists = [name for name in nested if any(path.startswith(f"{name}.0.") for path in source.paths)]
-        raise InputError(
-            f"{source.name} is one JSON object, and not one object for each row. From pandas, write it with "
-            f'to_json(orient="records", lines=True). If one key holds the rows, convert it with '
-            f"`jq -c '.[{to_json((lists or nested)[0][:40])}][]'`."
-        )
+        remedy = 'From pandas, write it with to_json(orient="records", lines=True).'
+        if rows := next(filter(None, (re.match(r"(.*?)\.0\.\D", path) for path in source.paths)), None):
+            keys = ".".join(map(to_json, rows[1].split(".")))
+            remedy += f" Otherwise convert it with `jq -c '.{keys}[]'`."
+        raise InputError(f"{source.name} is one JSON object, and not one object for each row. {remedy}")
 
 
 def _objects(block: Block, reject: Reject) -> Iterator[Record]:

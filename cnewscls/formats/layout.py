@@ -14,7 +14,7 @@ from itertools import islice, pairwise
 from cnewscls.errors import InputError
 from cnewscls.formats.labels import FASTTEXT_PREFIX, MAX_LABEL_CHARS, read_class_list, tidy_label
 from cnewscls.formats.location import named_format
-from cnewscls.formats.source import NULL, Layout, Request, find_label_column, is_review_sheet
+from cnewscls.formats.source import NULL, Layout, Request, find_label_column, fold, is_review_sheet
 from cnewscls.formats.streams import HEAD_BYTES, Block, Stream, Text, detect_encoding
 from cnewscls.formats.tables import Splitter, filled, find_header, likely_header
 from cnewscls.settings.reading import ReadOptions
@@ -86,6 +86,7 @@ _TEXT_SIGNATURES = [
         "an SQL dump",
         "Load it, and export the table as CSV",
     ),
+    (r"(?:---\s+)?- [a-z_]+: .*\n  [a-z_]+:", "YAML", _CONVERT),
     (r"\[?\{'[^'\n]*': ", "printed Python dictionaries", "Write each with json.dumps, one a line"),
     (r'"[^"\n]{0,40}\\u[0-9a-f]{4}\\u[^\n]*"\r?\n', "JSON strings", "Convert it with `jq -c '{text: .}'`"),
 ]
@@ -94,8 +95,11 @@ _JSON = re.compile(
 )
 _JSON_OVER_LINES = re.compile(r"\s*(?:\[|\{\s*\n|[^\n]*[,[{][ \t\r]*\n[ \t])")
 
-_SEPARATOR = re.compile(r"[-_!|#$%^&*@~:;=+,\t\x01-\x08\x1c-\x1f]{2,8}|[|^~\x01-\x08\x1c-\x1f]")
-_USUAL_SEPARATOR = {"csv": ",", "spark": ",", "hive": "\x01"}
+_SEPARATOR = re.compile(
+    r"[-_!|#$%^&*@~:;=+,\t\x01-\x08\x1c-\x1f]{2,8}|[|^~\x01-\x08\x1c-\x1f]|[<[](?i:sep|tab)[]>]| {2,8}"
+)
+_PUNCTUATION = ",;| :#$@，：｜"  # these separate fields only if the model's labels stand between them
+_USUAL_SEPARATOR = {"csv": ",", "tsv": "\t", "spark": ",", "hive": "\x01"}
 _CODE = re.compile(r"[!-~]{1,300}|[-\d/:. ]+")  # an id, an address or a time
 _LEFT_ESCAPE = re.compile(r'\\[nt"]')
 
@@ -153,7 +157,7 @@ def text_layout(text: Text, request: Request) -> Layout:
     if headed:
         return max(headed, key=lambda sample: filled(sample.header)).settled()
     if not given and not declared:
-        _refuse_structure(text, named)
+        _refuse_structure(text, request, named)
     if not is_table or (named == "tsv" and not given and not declared and _is_labelled_tsv(text, request)):
         if not _is_fasttext(text):
             _refuse_fields(text, request, samples)
@@ -249,7 +253,7 @@ class _Sample:
 
     @property
     def may_be_prose(self) -> bool:
-        return self.layout.separator in (",", ";")
+        return self.layout.separator.strip(" ") in (",", ";", "")
 
     def holds_labels(self, column: list[str]) -> bool:
         return _most([tidy_label(cell[:MAX_LABEL_CHARS]) in self.request.labels for cell in column])
@@ -262,9 +266,14 @@ class _Sample:
             short and (2 if self.may_be_prose else 1) <= values <= different / 2
         )
 
-    def is_field(self, column: list[str]) -> bool:
-        """Whether these are labels, ids or the like, and not prose."""
-        return self.recurs(column) or _most([bool(_CODE.fullmatch(cell)) for cell in column])
+    @cached_property
+    def fields(self) -> list[int]:
+        """Which of the columns hold labels, ids or the like, and not prose."""
+        return [
+            at
+            for at, column in enumerate(self.columns)
+            if self.recurs(column) or _most([bool(_CODE.fullmatch(cell)) for cell in column])
+        ]
 
     @property
     def starts_with_data(self) -> bool:
@@ -282,9 +291,11 @@ class _Sample:
         return InputError(
             f"{self.text.name} is a table of {width} fields, and no header names its text: {cells}. Pass "
             f"--separator '{shown}'{alias} with --column-names, calling the text `text` and any label "
-            "`label`; or with --text-column, if that row is a header. If each line is a text, pass "
-            "--format lines."
+            f"`label`; or with --text-column, if that row is a header.{_or_lines(self.request)}"
         )
+
+    def warn(self) -> None:
+        self.request.warn(f"{self.refusal()} Without a flag, each line is read as one text.")
 
     def settled(self, columns: tuple[str, ...] = ()) -> Layout:
         """The layout with its width, and with the escapes under which the fewest rows are faulty."""
@@ -320,12 +331,10 @@ def _samples(text: Text, request: Request, format: str | None) -> list[_Sample]:
     options = request.options
     separators = [options.separator] if options.separator else []
     if not separators:
-        usual = _USUAL_SEPARATOR.get(format or "") or (
-            format != "tsv" and _USUAL_SEPARATOR.get(options.dialect or "")
-        )
+        usual = _USUAL_SEPARATOR.get(format or "") or _USUAL_SEPARATOR.get(options.dialect or "", "\t")
         found = Counter(run for line in _lines(text)[:10] for run in _SEPARATOR.findall(line[:10_000]))
         others = ["\t", ",", ";", *(run for run, _ in found.most_common(5))]
-        separators = [usual or "\t", *(separator for separator in others if separator in text.head)]
+        separators = [usual, *(separator for separator in others if separator in text.head)]
     return [
         _Sample(text, request, Layout("table", one, options.dialect or ("hive" if one == "\x01" else "")))
         for one in dict.fromkeys(separators)
@@ -342,15 +351,19 @@ def _by_likelihood(samples: list[_Sample]) -> list[_Sample]:
     return sorted(samples, key=rank)
 
 
-def _refuse_structure(text: Text, named: str | None) -> None:
+def _or_lines(request: Request) -> str:
+    """The way out of a refusal. For labelled data it would give a wrong model, so it is not offered."""
+    return "" if request.needs_labels else " If each line is one text after all, pass --format lines."
+
+
+def _refuse_structure(text: Text, request: Request, named: str | None) -> None:
     start = text.head.lstrip()
     for signature, name, remedy in _TEXT_SIGNATURES:
         if re.match(signature, start, re.IGNORECASE):
             if named == "xlsx":
                 remedy = "Open it in a spreadsheet program, and save it as .xlsx or .csv"
             raise InputError(
-                f"{text.name} is {name}, and not a table or one document a line. {remedy}. "
-                "If each line is one text after all, pass --format lines."
+                f"{text.name} is {name}, and not a table or one document a line. {remedy}.{_or_lines(request)}"
             )
     if named == "xlsx" and start.startswith("<"):
         raise InputError(f"{text.name} is HTML. Open it in a spreadsheet program, and save it as .xlsx.")
@@ -359,54 +372,57 @@ def _refuse_structure(text: Text, named: str | None) -> None:
 def _refuse_fields(text: Text, request: Request, samples: list[_Sample]) -> None:
     """Read as a line, a table's row would give the model its gold label, or make a class of each id."""
     lines = _lines(text)
-    tabbed = _most(["\t" in line.strip() for line in lines])
     continued = [after for line, after in pairwise(lines) if line.rstrip("\r").endswith("\\")]
     if continued and "\t" in lines[0] and _most(["\t" not in line for line in continued]):
         raise InputError(
             f"{text.name} has line breaks that a backslash escapes, as in a database's dump. Pass --dialect "
-            "mysql, and name its columns with --column-names. If each line is a text, pass --format lines."
+            f"mysql, and name its columns with --column-names.{_or_lines(request)}"
         )
-    for sample in _by_likelihood(samples):
-        separator, columns = sample.layout.separator, sample.columns
-        if not columns or (tabbed and separator != "\t"):
-            continue
-        if min(separator) >= " " and (
-            text.head.isascii() or _most([_has_markup(cell) for cell in columns[0]])
-        ):
-            continue
-        fields = [at for at, column in enumerate(columns) if sample.is_field(column)]
-        if separator == "\t":
-            if _is_more_than_label_and_text(sample, fields):
-                raise sample.refusal()
-        elif (
-            min(separator) < " "
-            or (fields and (len(columns) > 2 or request.needs_labels))
-            or any(map(sample.holds_labels, columns))
-        ):
-            raise sample.refusal()
-        if (
-            fields
-            and not request.needs_labels
-            and not (tabbed and (looks_labelled(text) or _known_side(text, request)))
-        ):
-            request.warn(f"{sample.refusal()} Until then, it is read so.")
-        if fields:
-            return
-    for separator in ",;| ，：｜" if request.labels and not tabbed else "":
-        sample = _Sample(text, request, Layout("table", separator))
-        sample.rows = [line.rstrip().split(separator, 1) for line in lines]
-        edges = [cells[0] for cells in sample.rows], [line.rpartition(separator)[2] for line in lines]
-        if _most([len(cells) == 2 for cells in sample.rows]) and any(map(sample.holds_labels, edges)):
-            raise sample.refusal()
+    if _most(["\t" in line.strip() for line in lines]):
+        _refuse_tabbed_fields(next(sample for sample in samples if sample.layout.separator == "\t"))
+    else:
+        _refuse_other_fields(text, request, samples)
     if _has_escapes(text.head):
         _warn_of_escapes(text, request)
+
+
+def _refuse_tabbed_fields(sample: _Sample) -> None:
+    text, request, fields = sample.text, sample.request, sample.fields
+    if sample.columns and _is_more_than_label_and_text(sample, fields):
+        raise sample.refusal()
+    if fields and not (request.needs_labels or looks_labelled(text) or _known_side(text, request)):
+        sample.warn()
+
+
+def _refuse_other_fields(text: Text, request: Request, samples: list[_Sample]) -> None:
+    for sample in _by_likelihood(samples):
+        columns, control = sample.columns, min(sample.layout.separator) < " "
+        # English and markup are full of punctuation, with short ASCII pieces between.
+        if not columns or (
+            not control and (text.head.isascii() or _most(list(map(_has_markup, columns[0]))))
+        ):
+            continue
+        certain = len(columns) > 2 or request.needs_labels or any(map(sample.holds_labels, columns))
+        if control or (sample.fields and certain):
+            raise sample.refusal()
+        if sample.fields:
+            sample.warn()
+            return
+    lines = _lines(text)[:SAMPLE_ROWS]
+    for separator in _PUNCTUATION if request.labels else "":
+        sample = _Sample(text, request, Layout("table", separator))
+        sample.rows = [line.rstrip().split(separator) for line in lines]
+        for at in (0, 1, 2, -1):
+            if sample.holds_labels([cells[at] if len(cells) > max(at, 1) else "" for cells in sample.rows]):
+                raise sample.refusal()
 
 
 def _is_more_than_label_and_text(sample: _Sample, fields: list[int]) -> bool:
     """A text may hold tabs, so several fields are fine where only the first or the last is not prose."""
     columns, request = sample.columns, sample.request
-    if find_label_column(sample.rows[0], request.options.label_column):  # that is a header
-        return True
+    first = sample.rows[0]
+    if find_label_column(first, request.options.label_column) or {"title", "标题"} & set(map(fold, first)):
+        return True  # that is a header
     if len(columns) == 2:
         numbers = [column for column in columns if all(map(str.isdigit, column))]
         return request.needs_labels and any(

@@ -93,6 +93,7 @@ NEEDS_NAMES = {
     "tabs.txt": (lines("{n}\t{label}\t{text}"), r"3 fields.*'\\t'", "id,label,text"),
     "label inside.tsv": (lines("{text}\t{label}\t{n}"), r"3 fields.*'\\t'", "text,label,id"),
     "two labels.txt": (lines("{label}\t要闻\t{text}"), r"3 fields.*'\\t'", "label,desk,text"),
+    "tokens.txt": (lines("{n}<SEP>{label}<SEP>{text}"), "'<SEP>'", "id,label,text"),
     "bars.txt": (lines("{label}|||{text}"), r"'\|\|\|'", "label,text"),
     "commas.csv": (written(PAIRS), "','", "label,text"),
     "commas.txt": (written(PAIRS), "','", "label,text"),
@@ -114,9 +115,10 @@ REFUSED = {
     "is XML": lines("<item><title>{text}</title></item>", '<?xml version="1.0"?>\n'),
     "--format documents --extract-article": "<!DOCTYPE html>\n<html>\n<p>主队夺冠</p>\n</html>\n",
     "SQL": lines("INSERT INTO news VALUES ({n},'{text}');", "-- MySQL dump 10.13\n"),
+    "YAML": lines("- label: {label}\n  text: {text}"),
     "json.dumps": "\n".join(map(str, RECORDS)),
     'orient="records", lines=True': json.dumps({"label": {"0": "体育"}, "text": {"0": "主队夺冠"}}),
-    r"jq -c '.\[\"RECORDS\"]\[]'": json.dumps({"RECORDS": RECORDS}, indent=1),
+    r"jq -c '.\"RECORDS\"\[]'": json.dumps({"RECORDS": RECORDS}, indent=1),
     "not a JSON object": json.dumps(TEXTS),
 }
 
@@ -191,6 +193,13 @@ def test_ids_before_a_tab_are_no_classes_and_are_pointed_out(save, read, pairs, 
         pairs(path)
     assert len(read(path, LABELS)) == len(PAIRS)
     assert "--column-names" in caplog.text
+
+
+def test_punctuation_separates_fields_where_the_model_s_labels_stand_between(save, read):
+    path = save("a.txt", lines("{n}#{label}#{text}"))
+    with pytest.raises(InputError, match="--separator '#'"):
+        read(path, LABELS)
+    assert as_read(read, path, separator="#", column_names="id,label,text") == PAIRS
 
 
 def test_a_label_before_a_space_is_refused_and_the_text_keeps_its_spaces(save, read):
