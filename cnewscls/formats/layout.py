@@ -363,7 +363,7 @@ def _refuse_structure(text: Text, request: Request, named: str | None) -> None:
             if named == "xlsx":
                 remedy = "Open it in a spreadsheet program, and save it as .xlsx or .csv"
             raise InputError(
-                f"{text.name} is {name}, and not a table or one document a line. {remedy}.{_or_lines(request)}"
+                f"{text.name} is {name}, not a table or one document a line. {remedy}.{_or_lines(request)}"
             )
     if named == "xlsx" and start.startswith("<"):
         raise InputError(f"{text.name} is HTML. Open it in a spreadsheet program, and save it as .xlsx.")

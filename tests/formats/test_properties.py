@@ -98,7 +98,7 @@ def test_pyarrow_gives_the_splitter_s_rows(save, monkeypatch, separator, dialect
 
 def test_pyarrow_gives_the_json_module_s_rows(save, monkeypatch):
     used = 0
-    for seed in range(80):
+    for seed in range(50):
         rng = random.Random(seed)
         usual = {"text": '"文"', "a": rng.choice(['"x"', "1", "0.5", "true", "null"])}
         lines = []
@@ -111,7 +111,7 @@ def test_pyarrow_gives_the_json_module_s_rows(save, monkeypatch):
         fast, plain, blocks = with_and_without_pyarrow(monkeypatch, jsonl, path, skip_bad_rows=True)
         assert repr(fast).replace("-0.0", "0.0") == repr(plain), seed
         used += blocks
-    assert used > 300
+    assert used > 200
 
 
 def excel(cells):

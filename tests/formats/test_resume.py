@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import cnewscls
-from cnewscls.formats.source import BATCH_ROWS
+from cnewscls.formats.source import BATCH_BYTES
 
-TEXTS = [f"主队第{n}次夺冠" for n in range(BATCH_ROWS + 500)]
+TEXTS = [f"主队第{n}次夺冠。" * 1000 for n in range(BATCH_BYTES // 20_000)]  # a little over one batch
 
 
 class Stop(Exception):
