@@ -3,48 +3,90 @@
 import json
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import xxhash
 
 from cnewscls.errors import ModelError
+from cnewscls.formats.atomic import Busy, holding, replacing
 from cnewscls.settings.fields import stored
+from cnewscls.task import MultiLabelTask, Task
 
-FORMAT = 1
+FORMAT = 2
 USUAL_MAX_CHARS = 10_000
 MANIFEST = "manifest.json"
 SERVING = "serving"
 SEGMENTER = "serving/segmenter"
 NGRAM_TABLE = "serving/ngram.table"
-NGRAM_GRAPH = "serving/ngram.onnx"
+TOKENIZER = "serving/tokenizer.json"
 TRAINING = "training"
 CHECKPOINT = "training/checkpoint.pt"
+ENCODER_CONFIG = "training/encoder.json"
 TRAINING_STATE = "training/state.pt"  # only while training is unfinished
 VALIDATION = "training/validation.parquet"
+REHEARSAL = "training/rehearsal.parquet"
 
 Hashes = dict[str, str]  # by path within the folder
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class NgramStage:
+@dataclass(frozen=True, kw_only=True)
+class StageSpec:
+    """A stage's entry in the manifest. Its `kind` names a module in inference/stages and in training/stages.
+
+    Its calibrated logits are `logits / temperature + ngram_weight * the earlier stage's logits + offset`.
+    """
+
+    FORMAT: ClassVar[int] = 1  # the first that can hold it
+    FILES: ClassVar[tuple[str, ...]] = ()  # what its training writes, as globs
+    NEURAL: ClassVar[bool] = True  # whether it gains from a GPU and has several precisions
+    GPU_WORDS: ClassVar[int] = 1 << 19  # in a batch
+    MIN_AGREEMENT: ClassVar[float] = 0.995  # with fp32's answers, for a lower precision to be kept
+
+    kind: str
+    temperature: float = 1.0
+    ngram_weight: float = 0.0
+    offset: float = 0.0
+    pass_below: float = 0.0  # in a cascade, a row with less certainty goes on to the next stage
+
+    @property
+    def architecture(self) -> str:
+        return self.kind
+
+    def graph(self, precision: str) -> str:
+        return f"{SERVING}/{self.kind}.{precision}.onnx"
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramSpec(StageSpec):
     ALWAYS_STORED = "temperature pass_below kind"
+    FILES = (NGRAM_TABLE,)
+    NEURAL = False
 
+    kind: str = "ngram"
     bits: int
     lead: int
     scale: float
     bias: list[float]
-    temperature: float = 1.0
-    pass_below: float = 0.0  # in a cascade, a row with less confidence goes on to the network
-    kind: str = "ngram"
+
+    def graph(self, precision: str) -> str:
+        return f"{SERVING}/ngram.onnx"
+
+    def describe(self) -> str:
+        return f"characters and pairs of them, in {2**self.bits:,} buckets"
 
 
 @dataclass(frozen=True)
 class Shape:
-    """All that is needed to build a network and load its checkpoint."""
+    """All that is needed to build a recurrent network and load its checkpoint."""
 
     arch: str
     cell: str
@@ -56,19 +98,72 @@ class Shape:
     labels: int
 
 
-@dataclass(frozen=True)
-class NetworkStage:
+@dataclass(frozen=True, kw_only=True)
+class NetworkSpec(StageSpec):
     ALWAYS_STORED = "temperature ngram_weight kind"
+    FILES = (f"{SERVING}/vocabulary.txt", f"{SEGMENTER}/*", CHECKPOINT)
 
+    kind: str = "network"
     shape: Shape
     segmenter: str
     head_chars: int
     tail_chars: int
     max_tokens: int
     split_unknown: bool
-    temperature: float = 1.0
-    ngram_weight: float = 0.0  # in a cascade, how much of the n-gram scores is added
-    kind: str = "network"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.shape, dict):
+            object.__setattr__(self, "shape", Shape(**self.shape))
+
+    @property
+    def architecture(self) -> str:
+        return self.shape.arch
+
+    def describe(self) -> str:
+        return (
+            f"{self.shape.layers}-layer {self.shape.cell}, embedding {self.shape.embedding_dim}, "
+            f"hidden {self.shape.hidden_size}, vocabulary {self.shape.words:,}; "
+            f"{self.segmenter} segmenter; "
+            f"reads the first {self.head_chars:,} and last {self.tail_chars:,} characters"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec(StageSpec):
+    ALWAYS_STORED = "temperature kind"
+    FORMAT = 2
+    GPU_WORDS = 1 << 16
+    MIN_AGREEMENT = 0.97  # twelve layers in int8 turn more near ties than one does
+    FILES = (TOKENIZER, ENCODER_CONFIG, CHECKPOINT)
+
+    kind: str = "encoder"
+    name: str
+    revision: str
+    head_chars: int
+    max_tokens: int
+
+    def describe(self) -> str:
+        return f"{self.name} at {self.revision[:12]}, fine-tuned; reads {self.head_chars:,} characters"
+
+
+STAGES: dict[str, type[StageSpec]] = {"ngram": NgramSpec, "network": NetworkSpec, "encoder": EncoderSpec}
+
+
+@dataclass(frozen=True)
+class MultiLabel:
+    separator: str
+    thresholds: list[float]
+    allows_none: bool
+
+
+@dataclass(frozen=True)
+class EarlyExit:
+    """The first stage reads a long text's first `chars`, and reads on only if it is less sure than this."""
+
+    chars: int
+    temperature: float
+    offset: float
+    pass_below: float
 
 
 @dataclass(frozen=True)
@@ -77,7 +172,7 @@ class Manifest:
     text_columns: tuple[str, ...]
     clean: bool
     max_chars: int  # of the cleaned text, for every stage
-    stages: tuple[NgramStage | NetworkStage, ...]
+    stages: tuple[StageSpec, ...]
     files: Hashes = field(default_factory=dict)
     checkpoint: Hashes = field(default_factory=dict)
     exports: dict[str, Hashes] = field(default_factory=dict)  # by precision
@@ -85,18 +180,35 @@ class Manifest:
     metrics: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    # Format 1 has none of these.
+    multi_label: MultiLabel | None = None
+    level_separator: str | None = None
+    early_exit: EarlyExit | None = None
 
     @property
-    def ngram(self) -> NgramStage | None:
-        return next((stage for stage in self.stages if isinstance(stage, NgramStage)), None)
+    def format(self) -> int:
+        """The oldest format that can hold this model."""
+        return max(2 if any(self._additions) else 1, *(stage.FORMAT for stage in self.stages))
 
-    @property
-    def network(self) -> NetworkStage | None:
-        return next((stage for stage in self.stages if isinstance(stage, NetworkStage)), None)
+    @cached_property
+    def task(self) -> Task:
+        if not (several := self.multi_label):
+            return Task(self.labels, self.level_separator)
+        thresholds = tuple(several.thresholds)
+        return MultiLabelTask(
+            self.labels, self.level_separator, thresholds, several.separator, several.allows_none
+        )
 
     @property
     def architecture(self) -> str:
-        return " + ".join(["ngram"] * bool(self.ngram) + ([self.network.shape.arch] if self.network else []))
+        return " + ".join(stage.architecture for stage in self.stages)
+
+    @property
+    def neural(self) -> bool:
+        return self.stages[-1].NEURAL
+
+    def stage(self, kind: type[T]) -> T | None:
+        return next((stage for stage in self.stages if isinstance(stage, kind)), None)
 
     def model_hash(self, precision: str) -> str:
         """Changes with anything that can change a result."""
@@ -106,13 +218,15 @@ class Manifest:
         """The model's hash and, where it differs, the first release's, which left `max_chars` out."""
         graphs = self.exports.get(precision)
         parts = [self.labels, self.clean, self.stages, self.files, self.checkpoint, graphs]
+        if self.format > 1:
+            return (digest([*parts, self.max_chars, *self._additions]),)
         if self.max_chars == USUAL_MAX_CHARS:
-            return (_digest(parts),)
-        return _digest([*parts, self.max_chars]), _digest(parts)
+            return (digest(parts),)
+        return digest([*parts, self.max_chars]), digest(parts)
 
-
-def network_graph(precision: str) -> str:
-    return f"{SERVING}/network.{precision}.onnx"
+    @property
+    def _additions(self) -> tuple[object, ...]:
+        return self.multi_label, self.level_separator, self.early_exit
 
 
 def pinned(folder: str | os.PathLike[str]) -> str:
@@ -130,43 +244,59 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
         )
     try:
         content = json.loads(path.read_bytes())
-        version, digest = content.pop("format"), content.pop("hash", None)
+        version, expected = content.pop("format"), content.pop("hash", None)
         if version > FORMAT:
             raise ModelError(
                 f"{folder} is in format {version}, and this cnewscls reads up to {FORMAT}. Upgrade it."
             )
-        if digest != _digest(content):
+        if expected != digest(content):
             raise ValueError("its content does not match its hash")
-        tuples = {name: tuple(content[name]) for name in ("labels", "text_columns")}
-        return Manifest(**content | tuples | {"stages": tuple(map(_stage, content["stages"]))})
+        parts: dict[str, Any] = {name: tuple(content[name]) for name in ("labels", "text_columns")}
+        parts["stages"] = tuple(STAGES[stage["kind"]](**stage) for stage in content["stages"])
+        for name, kind in (("multi_label", MultiLabel), ("early_exit", EarlyExit)):
+            parts[name] = kind(**content[name]) if name in content else None
+        return Manifest(**content | parts)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{path} is damaged ({error}). Copy the model again, or train it again.") from error
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = json.loads(json.dumps(manifest, default=stored))
-    text = json.dumps({"format": FORMAT, "hash": _digest(content)} | content, ensure_ascii=False, indent=1)
-    partial = folder / f".{MANIFEST}.partial"
-    partial.write_text(text + "\n", "utf-8")
-    partial.replace(folder / MANIFEST)
+    head = {"format": manifest.format, "hash": digest(content)}
+    text = json.dumps(head | content, ensure_ascii=False, indent=1)
+    with replacing(str(folder / MANIFEST), overwrite=True) as sink:
+        sink.write(text.encode(errors="backslashreplace") + b"\n")
+
+
+def load_whole(folder: str | os.PathLike[str], load: Callable[[Path, Manifest], T]) -> T:
+    """Load one model's files, and never a mix of two: if it was replaced meanwhile, load it again.
+
+    Training takes the old manifest away before it replaces any other file.
+    """
+    path = Path(pinned(folder))
+    while True:
+        manifest = read_manifest(path)
+        try:
+            loaded = load(path, manifest)
+        except Exception:
+            if _is_current(path, manifest):
+                raise
+        else:
+            if _is_current(path, manifest):
+                return loaded
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Held by whatever changes the folder. Readers need no lock: files are replaced, never rewritten."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise ModelError(
-            f"Another run is writing to {folder}. Wait for it, or pass another --model."
-        ) from None
-    try:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(holding(folder / ".lock", str(folder)))
+        except Busy:
+            raise ModelError(
+                f"Another run is writing to {folder}. Wait for it, or pass another --model."
+            ) from None
         yield
-    finally:
-        lock.release()
 
 
 def serving_hashes(folder: str | os.PathLike[str], manifest: Manifest, precision: str) -> Hashes:
@@ -200,19 +330,18 @@ def verify(folder: Path, hashes: Mapping[str, str]) -> None:
             raise ModelError(f"{folder} is damaged: {name} does not match its hash. Copy the model again.")
 
 
-def _stage(content: dict[str, Any]) -> NgramStage | NetworkStage:
-    if content["kind"] == "ngram":
-        return NgramStage(**content)
-    return NetworkStage(Shape(**content.pop("shape")), **content)
-
-
-def _digest(content: object) -> str:
+def digest(content: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, default=stored, sort_keys=True).encode())
 
 
+def _is_current(folder: Path, manifest: Manifest) -> bool:
+    now = read_manifest(folder)
+    return (now.model_hash("fp32"), now.exports) == (manifest.model_hash("fp32"), manifest.exports)
+
+
 def _hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
+    hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(1 << 18):
-            digest.update(block)
-    return digest.hexdigest()
+            hasher.update(block)
+    return hasher.hexdigest()

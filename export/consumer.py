@@ -22,15 +22,20 @@ UNKNOWN = 1
 class Model:
     def __init__(self, folder: Path) -> None:
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        if manifest["format"] != 1:
-            raise ValueError(f"{folder} is in format {manifest['format']}, and this consumer reads format 1.")
+        if manifest["format"] > 2:
+            raise ValueError(f"{folder} is in format {manifest['format']}, and this consumer reads up to 2.")
         if [stage["kind"] for stage in manifest["stages"]] != ["network"]:
-            raise ValueError(f"{folder} has an n-gram stage, which reads raw text. Use `cnewscls classify`.")
+            raise ValueError(
+                f"{folder} has an n-gram stage or an encoder, which reads raw text. Use `cnewscls classify`."
+            )
+        if "multi_label" in manifest:
+            raise ValueError(f"{folder} gives several labels a row. Use `cnewscls classify`.")
         if "fp32" not in manifest["exports"]:
             raise ValueError(f"{folder} is not exported. Run `cnewscls export-onnx`.")
         serving = folder / "serving"
         self.labels, self.stage = manifest["labels"], manifest["stages"][0]
         self.max_chars = manifest["max_chars"]
+        self.early_exit = manifest.get("early_exit")
         words = (serving / "vocabulary.txt").read_bytes().decode().split("\n")[:-1]
         self.vocabulary = {word: number for number, word in enumerate(words)}
         self.folding = {
@@ -40,32 +45,39 @@ class Model:
         self.session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
 
     def label(self, words: Iterable[str]) -> tuple[str, float] | None:
-        ids = self.ids(words)
-        if not ids:
+        words = self.cut(" ".join(words).translate(self.folding).split(), self.max_chars, 0)
+        if not words:
             return None
+        rule, between = self.early_exit, " " * (self.stage["segmenter"] == "whitespace")
+        if rule and len(between.join(words).encode()) > 4 * rule["chars"]:
+            answer = self.answer(self.cut(words, rule["chars"], 0), rule["temperature"])
+            if answer[1] >= rule["pass_below"]:
+                return answer
+        return self.answer(words, self.stage["temperature"])
+
+    def answer(self, words: list[str], temperature: float) -> tuple[str, float]:
+        ids = self.ids(self.cut(words, self.stage["head_chars"], self.stage["tail_chars"]))
         feed = {"ids": np.array([ids], np.int32), "lengths": np.array([len(ids)], np.int32)}
-        logits = self.session.run(None, feed)[0][0] / self.stage["temperature"]
+        logits = self.session.run(None, feed)[0][0] / temperature
         odds = np.exp(logits - logits.max())
         return self.labels[odds.argmax()], float(odds.max() / odds.sum())
 
-    def ids(self, words: Iterable[str]) -> list[int]:
+    def ids(self, words: list[str]) -> list[int]:
         ids = []
-        for word in self.cut(" ".join(words).translate(self.folding).split()):
+        for word in words:
             split = self.stage["segmenter"] == "char" or (
                 self.stage["split_unknown"] and word not in self.vocabulary
             )
             ids += [self.vocabulary.get(token, UNKNOWN) for token in (word if split else [word])]
         return ids[: self.stage["max_tokens"]]
 
-    def cut(self, words: list[str]) -> list[str]:
+    def cut(self, words: list[str], head: int, tail: int) -> list[str]:
         """A long text's two ends. Only the whitespace segmenter's text had a space between its words."""
-        text, head, tail = " ".join(words), self.stage["head_chars"], self.stage["tail_chars"]
-        spaces_count = self.stage["segmenter"] == "whitespace"
+        text, spaces_count = " ".join(words), self.stage["segmenter"] == "whitespace"
         places = [at for at, character in enumerate(text) if spaces_count or character != " "]
-        places = places[: self.max_chars]
         if len(places) <= head + tail:
             return words
-        return text[: places[head]].split() + (text[places[-tail] : places[-1] + 1].split() if tail else [])
+        return text[: places[head]].split() + (text[places[-tail] :].split() if tail else [])
 
 
 def main() -> None:

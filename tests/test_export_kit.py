@@ -20,7 +20,7 @@ from packaging.utils import canonicalize_name
 
 import cnewscls
 from cnewscls import Classifier, bundle
-from cnewscls.inference.scores import softmax
+from cnewscls.task import softmax
 from cnewscls.text.segmenters import load_segmenter
 
 ROOT = Path(__file__).parent.parent
@@ -76,7 +76,7 @@ def pkuseg_model(train_tiny, tmp_path_factory):
 def altered(model, target, **changes):
     shutil.copytree(model, target)
     manifest = bundle.read_manifest(target)
-    bundle.write_manifest(target, replace(manifest, stages=(replace(manifest.network, **changes),)))
+    bundle.write_manifest(target, replace(manifest, stages=(replace(manifest.stages[-1], **changes),)))
     return target
 
 
@@ -126,7 +126,8 @@ def test_the_consumer_honours_the_stage_and_folds_characters(tiny_model, tmp_pat
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": 2}, "in format 2"),
+        ({"format": 3}, "in format 3"),
+        ({"multi_label": {}}, "several labels"),
         ({"exports": {}}, "cnewscls export-onnx"),
         ({"stages": [{"kind": "ngram"}, {"kind": "network"}]}, "n-gram stage.*cnewscls classify"),
     ],
@@ -144,11 +145,11 @@ def test_the_specification_gives_a_cascades_probabilities(tiny_cascade, tmp_path
     exec(re.search(r"```python\n(.*?)```", SPECIFICATION, re.S)[1], code)
     folder = shutil.copytree(tiny_cascade, tmp_path / "model")
     manifest, texts = bundle.read_manifest(folder), [*texts[:20], "球" * 300 + "😀a"]
-    gate = replace(manifest.ngram, lead=5, temperature=0.7)
+    gate = replace(manifest.stages[0], lead=5, temperature=0.7)
     logits = np.array([code["ngram_logits"](text, vars(gate), folder) for text in texts])
     alone = softmax(logits / gate.temperature)
     gate = replace(gate, pass_below=float(np.sort(alone.max(axis=1))[9:11].mean()))
-    network = replace(manifest.network, temperature=1.5, ngram_weight=0.8)
+    network = replace(manifest.stages[-1], temperature=1.5, ngram_weight=0.8)
 
     bundle.write_manifest(folder, replace(manifest, stages=(network,)))
     mixed = softmax(np.log(Classifier.load(folder, "cpu").predict_proba(texts)) + 0.8 * logits)

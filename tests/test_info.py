@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from cnewscls import bundle
 from cnewscls.cli.main import cli
 from cnewscls.errors import DeviceError
-from cnewscls.inference import cuda, probe, sessions
-from cnewscls.training.probe import check_build, take_step
+from cnewscls.inference import cuda, sessions
+from cnewscls.training.devices import check_build, take_step
 
 
 def info(*arguments):
@@ -68,7 +68,7 @@ def test_without_a_model_the_machine_is_still_shown():
 def test_a_wrong_path_or_a_damaged_model_is_an_error(tiny_model, tmp_path):
     missing = info("--model", "mdoel")
     assert missing.exit_code == 1 and "mdoel is not a model folder" in missing.stderr
-    (shutil.copytree(tiny_model, tmp_path / "model") / bundle.network_graph("fp32")).write_bytes(b"cut")
+    (shutil.copytree(tiny_model, tmp_path / "model") / "serving/network.fp32.onnx").write_bytes(b"cut")
     damaged = info()
     assert damaged.exit_code == 1 and "network.fp32.onnx does not match its hash" in damaged.stderr
 
@@ -78,8 +78,8 @@ def test_a_user_with_a_cuda_12_driver_is_told_what_to_install(monkeypatch):
     monkeypatch.setattr(sessions.ort, "cuda_version", "13.0", raising=False)
     monkeypatch.setattr(sessions.ort, "get_available_providers", lambda: [sessions.CUDA])
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    *_, cards, inference, training = info().stdout.splitlines()
-    assert "Tesla T4 (the driver supports CUDA 12)" in cards
+    *_, gpus, inference, training = info().stdout.splitlines()
+    assert "Tesla T4 (the driver supports CUDA 12)" in gpus
     assert "onnxruntime is built for 13.0" in inference and inference.endswith(cuda.CUDA_12_REMEDY)
     assert "torch is built for 13.0" in training and training.endswith(cuda.CUDA_12_REMEDY)
 
@@ -88,7 +88,7 @@ def test_a_user_with_a_cuda_12_driver_is_told_what_to_install(monkeypatch):
 def test_the_models_own_graph_is_run_or_else_a_tiny_one(tiny_model, monkeypatch, with_model):
     tried = []
 
-    def on_the_cpu(graph, index, longest):
+    def on_the_cpu(graph, index, longest, max_words):
         tried.append(graph)
         runner = sessions.CudaRunner(sessions.open_graph(graph, "cpu", "fp32", longest).session, "cuda:0")
         runner.max_words = longest
@@ -98,7 +98,7 @@ def test_the_models_own_graph_is_run_or_else_a_tiny_one(tiny_model, monkeypatch,
     monkeypatch.setattr(sessions, "_open_on_cuda", on_the_cpu)
     monkeypatch.setattr(torch.version, "cuda", None)
     facts = json.loads(info("--json", *["--model", tiny_model] * with_model).stdout)["cuda"]
-    assert tried == [tiny_model / bundle.network_graph("fp32") if with_model else probe.smallest_network()]
+    assert tried == [tiny_model / "serving/network.fp32.onnx" if with_model else sessions.smallest_network()]
     assert facts["inference"] == {"works": True, "reason": None}
     assert "torch is the CPU build" in facts["training"]["reason"]
 

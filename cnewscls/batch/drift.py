@@ -18,6 +18,11 @@ _RATES = {
         "of the words are unknown to the model",
         "The text column, its encoding or its language may be wrong",
     ),
+    "illegible_texts": (
+        0.10,
+        "of the texts do not read as Chinese",
+        "The text column, its encoding or its language may be wrong",
+    ),
     "cut_texts": (
         0.30,
         "of the texts were cut to the model's limit",
@@ -40,13 +45,21 @@ class Baseline(NamedTuple):
 
 
 def baseline_confidence(manifest: Manifest) -> Baseline | None:
-    """That of the validation rows, from their calibration bins, which the first release stored too."""
+    """That of the validation rows or, if it is lower, that of the crawl that the model learnt from.
+
+    The first comes from the calibration bins, which the first release stored too.
+    """
+    found = []
     bins = manifest.metrics.get("validation", {}).get("calibration", [])
-    if not (rows := sum(part["rows"] for part in bins)):
-        return None
-    mean = sum(part["rows"] * part["confidence"] for part in bins) / rows
-    variance = sum(part["rows"] * (part["confidence"] - mean) ** 2 for part in bins) / rows
-    return Baseline(mean, math.sqrt(variance), rows)
+    if rows := sum(part["rows"] for part in bins):
+        mean = sum(part["rows"] * part["confidence"] for part in bins) / rows
+        variance = sum(part["rows"] * (part["confidence"] - mean) ** 2 for part in bins) / rows
+        found.append(Baseline(mean, math.sqrt(variance), rows))
+    if crawl := manifest.metrics.get("unlabelled"):
+        own = Baseline(crawl["mean_confidence"], crawl["confidence_deviation"], crawl["rows"])
+        # Cross-validation scores other models than this one, and on few rows.
+        found = [own] if "cross_validation" in manifest.metrics.get("validation", {}) else [*found, own]
+    return min(found, default=None)
 
 
 def confidence_drift(mean: float | None, rows: int, baseline: Baseline | None) -> list[str]:

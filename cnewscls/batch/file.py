@@ -18,7 +18,7 @@ from cnewscls.formats.atomic import NAME_BYTES, fingerprint, hidden_file, is_str
 from cnewscls.formats.folders import partition_values
 from cnewscls.formats.location import exists, is_many, is_remote
 from cnewscls.formats.source import Source, column_names, find_column, join_text, missing_column
-from cnewscls.inference.columns import extend_schema, prediction_schema
+from cnewscls.inference.columns import extend_schema, flattened, prediction_schema
 from cnewscls.parallel import ordered_map, read_ahead
 
 Rows = tuple[pa.RecordBatch, pa.LargeStringArray]  # the columns to copy, then any groups; and the texts
@@ -38,8 +38,9 @@ def classify_file(
         source = stack.enter_context(plan.open_input(input, labeller.batch_bytes))
         kept = _kept_columns(input, source.schema, plan.job.keep_columns)
         copied = pa.schema([source.schema.field(index) for index in kept], source.schema.metadata)
-        added = prediction_schema(plan.labels, plan.columns)
-        schema = extend_schema(copied, added)
+        added = prediction_schema(plan.task, plan.columns)
+        flat = plan.job.output_format in ("csv", "tsv")
+        schema = extend_schema(copied, prediction_schema(plan.task, plan.columns, flat))
 
         journal = None
         if stamp and not is_stream(output) and not is_remote(output):
@@ -58,13 +59,13 @@ def classify_file(
             for batch, predicted in _predicted(rows, added, labeller, journal, statistics):
                 labeller.pool.check()
                 start = time.perf_counter()
-                columns = [*batch.columns[: len(kept)], *predicted.columns]
+                answers = flattened(predicted, plan.task) if flat else predicted
+                columns = [*batch.columns[: len(kept)], *answers.columns]
                 writer.write(pa.RecordBatch.from_arrays(columns, schema=schema))
                 groups = batch.column(len(kept)) if plan.job.by is not None else None
                 prefix = plan.columns.prefix
-                statistics.count_written(
-                    predicted[f"{prefix}label"], predicted[f"{prefix}confidence"], groups
-                )
+                labels = predicted[prefix + ("labels" if plan.task.multi_label else "label")]
+                statistics.count_written(labels, predicted[f"{prefix}confidence"], groups)
                 statistics.spend("write", start)
                 read = source.fraction()  # several batches ahead of what is written
                 report(len(batch), read and read * min(statistics.rows / reading.rows, 1))

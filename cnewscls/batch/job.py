@@ -100,7 +100,8 @@ def classify(
     hashes = manifest.model_hashes(runtime.precision)
     if reading.skip_bad_rows:
         logger.warning("skip_bad_rows is ignored: classify never leaves out a row.")
-    plan = JobPlan(manifest.labels, manifest.text_columns, hashes, reading, columns, job)
+    task = manifest.task.with_thresholds(columns.thresholds) if columns.thresholds else manifest.task
+    plan = JobPlan(task, manifest.text_columns, hashes, reading, columns, job)
 
     sources = _checked_files(input, output, many, plan, folder)
     files, meter = Files(), Meter(progress)
@@ -207,6 +208,7 @@ def _checked_files(input: str, output: str, many: bool, plan: JobPlan, model: st
         [
             *(("the input", path) for path in sources.values()),
             *model_files(model),
+            ("the thresholds", plan.columns.thresholds),
             *side_inputs(input, plan.reading),
         ],
     )

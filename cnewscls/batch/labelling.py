@@ -21,12 +21,13 @@ from cnewscls.formats.source import Source, articles_of
 from cnewscls.formats.writer import Writer, open_writer
 from cnewscls.inference.columns import prediction_columns
 from cnewscls.inference.scorer import Scorer
-from cnewscls.inference.scores import OK, STATUSES, UNSURE
+from cnewscls.inference.scores import STATUSES, UNSURE
 from cnewscls.parallel import Pool
 from cnewscls.settings.fields import stored
 from cnewscls.settings.job import JobOptions
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
+from cnewscls.task import Task
 
 Labelled = tuple[pa.RecordBatch, Statistics]
 
@@ -35,7 +36,7 @@ Labelled = tuple[pa.RecordBatch, Statistics]
 class JobPlan:
     """All that decides what a job writes. It is small, and travels to a cluster's workers."""
 
-    labels: tuple[str, ...]
+    task: Task  # with the user's thresholds, if any
     trained_columns: tuple[str, ...]
     model_hashes: tuple[str, ...]  # the first is written; work that was done under any of them is recognised
     reading: ReadOptions
@@ -49,9 +50,10 @@ class JobPlan:
     @property
     def predictions_keys(self) -> list[str]:
         """These change with whatever changes a prediction column; not with workers, device or batch size."""
-        return [
-            digest(model, self.trained_columns, self.reading, self.columns) for model in self.model_hashes
-        ]
+        columns = self.columns
+        if columns.thresholds:  # what counts is the file's content, and not its name
+            columns = dataclasses.replace(columns, thresholds=repr(self.task.thresholds))
+        return [digest(model, self.trained_columns, self.reading, columns) for model in self.model_hashes]
 
     @property
     def output_keys(self) -> list[str]:
@@ -60,7 +62,7 @@ class JobPlan:
         return [digest(key, *writing) for key in self.predictions_keys]
 
     def open_input(self, path: str, batch_bytes: int) -> AbstractContextManager[Source]:
-        labels, trained = self.labels, self.trained_columns
+        labels, trained = self.task.labels, self.trained_columns
         reading = dataclasses.replace(self.reading, skip_bad_rows=False)
         return open_input(path, reading, labels=labels, trained_columns=trained, batch_bytes=batch_bytes)
 
@@ -89,7 +91,7 @@ class Labeller:
         scorer = Scorer.load(model, runtime, gpu)
         if scorer.model_hash != plan.model_hash:
             raise ModelError(f"{model} changed while the job was starting. Run again.")
-        label = partial(_label, scorer, plan.columns)
+        label = partial(_label, scorer, plan.task, plan.columns)
         return cls(
             Pool.of_threads(threads),
             partial(_label_articles, label) if plan.reading.extract_article else label,
@@ -108,16 +110,14 @@ def _label_articles(label: Callable[[pa.LargeStringArray], Labelled], pages: pa.
     return predicted, statistics
 
 
-def _label(scorer: Scorer, options: ColumnOptions, texts: pa.LargeStringArray) -> Labelled:
-    scores = scorer.score(texts)
-    predicted = prediction_columns(scores, scorer.labels, options)
-    return predicted, Statistics(
+def _label(scorer: Scorer, task: Task, options: ColumnOptions, texts: pa.LargeStringArray) -> Labelled:
+    scores = dataclasses.replace(scorer.score(texts), task=task)
+    (rows, labels), statuses = scores.chosen, scores.status_at(options.min_confidence)
+    return prediction_columns(scores, options), Statistics(
         rows=len(texts),
-        labels=_counted(scorer.labels, scores.best[scores.status == OK]),
-        unsure_labels=_counted(
-            scorer.labels, scores.best[scores.status_at(options.min_confidence) == UNSURE]
-        ),
-        statuses=_counted(STATUSES, scores.status_at(options.min_confidence)),
+        labels=_counted(task.labels, labels),
+        unsure_labels=_counted(task.labels, labels[statuses[rows] == UNSURE]),
+        statuses=_counted(STATUSES, statuses),
         counts=Counter({name: int(count) for name, count in scores.counts.items()}),
         seconds=scores.seconds,
         devices=Counter({scorer.device: len(texts)}),

@@ -94,7 +94,7 @@ def review(
 
 class Suggestions(NamedTuple):
     texts: pa.LargeStringArray  # as the model was given them
-    labels: np.ndarray
+    labels: list[str]
     confidences: np.ndarray  # NaN for a blank or oversized text, which the sheet leaves out
 
 
@@ -105,7 +105,8 @@ def _suggest(scorer: Scorer, reading: ReadOptions, texts: pa.LargeStringArray) -
     """Of a web page, the editor gets the article too. Extraction is slow, so it waits until here."""
     texts = articles_of(texts, Counter()) if reading.extract_article else texts
     scores = scorer.score(texts)
-    return Suggestions(texts, np.array(scorer.labels, object)[scores.best], scores.probabilities.max(axis=1))
+    labels = list(map(scorer.task.separator.join, scores.labels_by_row()))
+    return Suggestions(texts, labels, scorer.task.certainty(scores.probabilities))
 
 
 @dataclass(frozen=True)

@@ -90,21 +90,21 @@ class Statistics:
             self._limit_groups(2 * COUNTED_GROUPS)
 
     def _count_groups(self, labels: pa.Array, units: np.ndarray, groups: pa.Array) -> None:
-        coded_groups, coded_labels = groups.dictionary_encode(), labels.dictionary_encode("encode")
-        names = [name.strip()[:GROUP_NAME_CHARS] for name in coded_groups.dictionary.to_pylist()]
-        label_names = coded_labels.dictionary.to_pylist()
-        codes = to_numpy(coded_groups.indices).astype(np.int64) * len(label_names)
-        pairs, places, counts = np.unique(
-            codes + to_numpy(coded_labels.indices), return_inverse=True, return_counts=True
-        )
-        sums = np.bincount(places, units)  # exact, since a batch's sum is far below 2 ** 53
-        for pair, rows, confidence in zip(pairs.tolist(), counts.tolist(), sums.tolist(), strict=True):
-            group, label = self.groups[names[pair // len(label_names)]], label_names[pair % len(label_names)]
-            group.rows += rows
-            if label is not None:
-                group.labelled += rows
-                group.confidence += int(confidence)
-                group.labels[label] += rows
+        coded = groups.dictionary_encode()
+        found = [self.groups[name.strip()[:GROUP_NAME_CHARS]] for name in coded.dictionary.to_pylist()]
+        codes, labelled = to_numpy(coded.indices).astype(np.int64), to_numpy(labels.is_valid())
+        # The sums are exact, since a batch's is far below 2 ** 53.
+        sums = (np.bincount(codes, weights).astype(np.int64).tolist() for weights in (None, labelled, units))
+        for group, counts in zip(found, zip(*sums, strict=True), strict=True):
+            group.add(Group(*counts))
+        if pa.types.is_list(labels.type):
+            codes, labels = np.repeat(codes, np.diff(to_numpy(labels.offsets))), labels.flatten()
+        coded = labels.dictionary_encode("encode")
+        names = coded.dictionary.to_pylist()
+        pairs, sizes = np.unique(codes * len(names) + to_numpy(coded.indices), return_counts=True)
+        for pair, rows in zip(pairs.tolist(), sizes.tolist(), strict=True):
+            if (label := names[pair % len(names)]) is not None:
+                found[pair // len(names)].labels[label] += rows
 
     def listed_groups(self) -> dict[str, Group]:
         """The largest groups, and then all the others as one."""

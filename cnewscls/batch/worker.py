@@ -113,7 +113,7 @@ def usable_gpus(model: str, runtime: RuntimeOptions) -> int:
 def may_use_gpu(model: str, runtime: RuntimeOptions) -> bool:
     """`auto` leaves int8 and n-gram models on the CPU."""
     if runtime.device == "auto":
-        return runtime.precision != "int8" and bool(bundle.read_manifest(model).network)
+        return runtime.precision != "int8" and bundle.read_manifest(model).neural
     return runtime.device != "cpu"
 
 
@@ -133,7 +133,7 @@ def label_file(job: str, task: FileTask) -> Statistics | None:
 def count_gpus(device: str) -> int:
     """The number of GPUs that `device` leaves a worker to choose from."""
     try:
-        return len(find_driver().cards) if device in ("auto", "cuda") else 0
+        return len(find_driver().gpus) if device in ("auto", "cuda") else 0
     except DeviceError:
         return 0
 

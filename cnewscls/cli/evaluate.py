@@ -1,5 +1,6 @@
 """`cnewscls evaluate`."""
 
+import json
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -25,6 +26,12 @@ class EvaluateOptions(Settings):
     target_precision: float = setting(
         0.99, "Find the threshold at which this share of the kept rows is right.", low=0, high=1, metavar="P"
     )
+    save_thresholds: str | None = setting(
+        None, "Write a threshold for each label that gives it the target precision.", metavar="FILE.json"
+    )
+    sublabel_column: str | None = setting(
+        None, "The column with the labels' second level.  [default: the model's]", metavar="NAME"
+    )
     by: str | None = setting(None, "Also score each value of this column apart.", metavar="COLUMN")
     against: str | None = setting(
         None, "Compare row by row, and exit with 1 if significantly worse than it.", metavar="OLD_MODEL"
@@ -33,9 +40,13 @@ class EvaluateOptions(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # A report replaces the last one unasked, so it must not be able to land on a data file.
+        # These files replace the last ones unasked, so they must not be able to land on a data file.
         if self.report is not None and not self.report.lower().endswith((".html", ".htm")):
             raise UsageError(f"--report takes a name that ends in .html, not {self.report!r}.")
+        if self.save_thresholds is not None and not self.save_thresholds.lower().endswith(".json"):
+            raise UsageError(
+                f"--save-thresholds takes a name that ends in .json, not {self.save_thresholds!r}."
+            )
 
 
 @click.command("evaluate")
@@ -63,21 +74,27 @@ def command(data: str, model: str, as_json: bool, **values: Any) -> None:
 
     models = [*model_files(model), *(model_files(options.against) if options.against else [])]
     check_writes(
-        [("the report", options.report)], [("the input", data), *side_inputs(data, reading), *models]
+        [("the report", options.report), ("the thresholds", options.save_thresholds)],
+        [("the input", data), *side_inputs(data, reading), *models],
     )
     scorer = _load(model, runtime)
     old = None if options.against is None else _load(options.against, runtime)
     report = open_output(options.report, overwrite=True) if options.report else nullcontext()
-    with report as page, show_progress() as progress:
+    saved = open_output(options.save_thresholds, overwrite=True) if options.save_thresholds else nullcontext()
+    with report as page, saved as thresholds, show_progress() as progress:
         result = evaluate(
             data,
             scorer,
             reading,
             target_precision=options.target_precision,
+            by_label=options.save_thresholds is not None,
+            sublabel_column=options.sublabel_column,
             by=options.by,
             old=old,
             progress=progress,
         )
+        if thresholds is not None:
+            thresholds.write(_thresholds(result.metrics["target"]))
         if page is not None:
             progress("Explaining the mistakes", None)
             page.write(render_report(result, scorer, without_secrets(click.format_filename(data))).encode())
@@ -90,8 +107,8 @@ def command(data: str, model: str, as_json: bool, **values: Any) -> None:
             "This sheet is not a random sample: `review --unsure` chose the hardest rows, so the feed's "
             "accuracy is probably higher. To measure it, run `review` without --unsure."
         )
-    if options.report:
-        logger.info("Wrote %s.", options.report)
+    for path in filter(None, (options.report, options.save_thresholds)):
+        logger.info("Wrote %s.", path)
     if old and result.metrics["against"]["verdict"] == "worse":
         raise CnewsclsError(
             f"{model} is significantly worse than {options.against} on {data}. Keep the old model."
@@ -104,10 +121,20 @@ def _load(folder: str, runtime: RuntimeOptions) -> "Scorer":
 
     if runtime.precision != "fp32" or "fp32" in read_manifest(folder).exports:
         return Scorer.load(folder, runtime)
-    from cnewscls.training.checkpoint_scorer import checkpoint_scorer
+    from cnewscls.training.stages import checkpoint_scorer
 
     logger.info("%s has not been exported, so its checkpoint is scored.", folder)
     return checkpoint_scorer(folder, runtime.device)
+
+
+def _thresholds(target: dict[str, Any]) -> bytes:
+    if unmet := [label for label, kept in target["labels"].items() if not kept["rows"]]:
+        logger.warning(
+            "No threshold gives %g%% precision here for: %s. Their threshold is 1, which keeps no row.",
+            *(100 * target["precision"], ", ".join(unmet)),
+        )
+    found = {label: kept["threshold"] for label, kept in target["labels"].items()}
+    return json.dumps(found, ensure_ascii=False, indent=1).encode() + b"\n"
 
 
 def _print(metrics: dict[str, Any]) -> None:
@@ -118,6 +145,9 @@ def _print(metrics: dict[str, Any]) -> None:
     click.echo()
     print_table(tables.coverage_table(metrics))
     click.echo(tables.target_advice(metrics["target"]))
+    if "labels" in metrics["target"]:
+        click.echo()
+        print_table(tables.threshold_table(metrics["target"]))
     if "by" in metrics:
         click.echo()
         print_table(tables.group_table(metrics["by"]))

@@ -28,3 +28,8 @@ def command(model: str, precision: str, val: str | None) -> None:
             click.echo(
                 f"  It gives fp32's label for {report['agreement']:.2%} of {report['rows']} validation rows."
             )
+        if report.get("arithmetic_checked") is False:
+            click.echo(
+                "  A CPU computes in fp32, so the rounded weights were checked, but not fp16 arithmetic.\n"
+                "  To check that too, run this command on a machine with a GPU."
+            )

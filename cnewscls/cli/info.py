@@ -4,7 +4,7 @@ import dataclasses
 import platform
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -13,6 +13,10 @@ from cnewscls import __version__
 from cnewscls.cli.options import json_option, model_option
 from cnewscls.cli.terminal import print_json, printable
 from cnewscls.errors import DeviceError, first_line
+from cnewscls.settings.scoring import RuntimeOptions
+
+if TYPE_CHECKING:
+    from cnewscls.bundle import Manifest
 
 Facts = dict[str, Any]
 _SCORES = "accuracy {accuracy:.2%}, macro F1 {macro_f1:.2%}, {rows:,} rows"
@@ -24,7 +28,7 @@ _SCORES = "accuracy {accuracy:.2%}, macro F1 {macro_f1:.2%}, {rows:,} rows"
 def command(model: str, as_json: bool) -> None:
     """Show a model's facts, and whether CUDA works here.
 
-    Checks the model's files, and runs it on the first card. Without a model,
+    Checks the model's files, and runs it on the first GPU. Without a model,
     it tries a tiny network.
 
     \b
@@ -34,31 +38,38 @@ def command(model: str, as_json: bool) -> None:
     from cnewscls import bundle
 
     named = click.get_current_context().get_parameter_source("model") is ParameterSource.COMMANDLINE
-    found = _model_facts(Path(model)) if named or Path(model, bundle.MANIFEST).exists() else None
+    exists = named or Path(model, bundle.MANIFEST).exists()
+    manifest, found = bundle.load_whole(model, _model_facts) if exists else (None, None)
+    if found:
+        found["folder"] = str(Path(model))
     machine = _machine_facts()
     cuda = _cuda_facts(Path(model) if found and "fp32" in found["exports"] else None)
     if as_json:
         print_json({"model": found, "machine": machine, "cuda": cuda}, indent=2)
         return
-    lines = _model_lines(found) if found else {"Model": f"none in {model}. `cnewscls train` makes one."}
+    lines = (
+        _model_lines(manifest, found)
+        if manifest and found
+        else {"Model": f"none in {model}. `cnewscls train` makes one."}
+    )
     for name, value in (lines | _machine_lines(machine, cuda)).items():
         click.echo(f"{name:<18}{printable(value)}")
 
 
-def _model_facts(folder: Path) -> Facts:
+def _model_facts(folder: Path, manifest: "Manifest") -> tuple["Manifest", Facts]:
     from cnewscls import bundle
 
-    manifest = bundle.read_manifest(folder)
     bundle.verify(folder, manifest.files)
     exports = {}
     for precision, hashes in manifest.exports.items():
         bundle.verify(folder, hashes)
         size = sum((folder / name).stat().st_size for name in manifest.files | hashes)
         exports[precision] = {"bytes": size, "hash": manifest.model_hash(precision)}
-    kept = ("labels", "text_columns", "clean", "stages", "rates", "metrics", "settings")
+    kept = ["labels", "text_columns", "clean", "stages", "rates", "metrics", "settings"]
+    kept += ["multi_label", "level_separator", "early_exit"]
     content = dataclasses.asdict(manifest)
     about = {"folder": str(folder), "architecture": manifest.architecture, "exports": exports}
-    return about | {name: content[name] for name in kept}
+    return manifest, about | {name: content[name] for name in kept}
 
 
 def _machine_facts() -> Facts:
@@ -87,20 +98,23 @@ def _cuda_facts(exported: Path | None) -> Facts:
         return {"driver_cuda": None, "cards": [], "inference": failed, "training": failed}
 
     def inference() -> None:
-        from cnewscls.inference.probe import try_inference
+        from cnewscls.inference import scorer, sessions
 
-        try_inference(exported)
+        if exported:
+            scorer.Scorer.load(exported, RuntimeOptions("cuda"))
+        else:
+            sessions.open_graph(sessions.smallest_network(), "cuda", "fp32", longest=8)
 
     def training() -> None:
         if not _installed("torch"):
             raise DeviceError("torch is not installed")
-        from cnewscls.training.probe import try_training
+        from cnewscls.training.devices import choose_device
 
-        try_training(driver.cuda_major)
+        choose_device("cuda")
 
     # Inference comes first: `classify` never has torch's libraries loaded to lean on.
     tried = {"inference": _outcome(inference), "training": _outcome(training)}
-    return {"driver_cuda": driver.cuda_major, "cards": list(driver.cards)} | tried
+    return {"driver_cuda": driver.cuda_major, "cards": list(driver.gpus)} | tried
 
 
 def _outcome(attempt: Callable[[], None]) -> Facts:
@@ -111,15 +125,24 @@ def _outcome(attempt: Callable[[], None]) -> Facts:
     return {"works": True, "reason": None}
 
 
-def _model_lines(model: Facts) -> dict[str, str]:
+def _model_lines(manifest: "Manifest", model: Facts) -> dict[str, str]:
     lines = {
         "Model": f"{model['folder']} ({model['architecture']})",
         "Labels": ", ".join(model["labels"]),
         "Text columns": ", ".join(model["text_columns"]) or "none recorded",
         "Cleaning": "on" if model["clean"] else "off",
     }
-    for stage in model["stages"]:
-        lines[f"{stage['kind'].capitalize()} stage"] = _describe(stage)
+    if several := manifest.multi_label:
+        lines["Labels a row"] = (
+            f"{'any number' if several.allows_none else 'one or more'}, joined by {several.separator}"
+        )
+    if manifest.level_separator:
+        lines["First level"] = ", ".join(manifest.task.parents)
+    lines |= {f"{stage.kind.capitalize()} stage": stage.describe() for stage in manifest.stages}
+    if rule := manifest.early_exit:
+        lines["Early exit"] = f"after {rule.chars} characters, at a confidence of {rule.pass_below:.3f}"
+    if "validation" not in model["metrics"]:
+        lines["Score"] = "unknown: it was trained without labelled rows"
     for split, scores in model["metrics"].items():
         if isinstance(scores, dict) and "accuracy" in scores:
             lines[f"Score, {split}"] = _SCORES.format(**scores)
@@ -129,14 +152,6 @@ def _model_lines(model: Facts) -> dict[str, str]:
     return lines | {"Exports": ", ".join(exports) or "none. Run `cnewscls export-onnx`."}
 
 
-def _describe(stage: Facts) -> str:
-    if stage["kind"] == "ngram":
-        return f"characters and pairs of them, in {2 ** stage['bits']:,} buckets"
-    sizes = "{layers}-layer {cell}, embedding {embedding_dim}, hidden {hidden_size}, vocabulary {words:,}"
-    limits = "{segmenter} segmenter; reads the first {head_chars:,} and last {tail_chars:,} characters"
-    return f"{sizes.format(**stage['shape'])}; {limits.format(**stage)}"
-
-
 def _machine_lines(machine: Facts, cuda: Facts) -> dict[str, str]:
     lines = {
         "Versions": ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
@@ -144,7 +159,7 @@ def _machine_lines(machine: Facts, cuda: Facts) -> dict[str, str]:
         "Cache": machine["cache"],
     }
     if cuda["cards"]:
-        lines["Cards"] = f"{', '.join(cuda['cards'])} (the driver supports CUDA {cuda['driver_cuda']})"
+        lines["GPUs"] = f"{', '.join(cuda['cards'])} (the driver supports CUDA {cuda['driver_cuda']})"
     for use in ("inference", "training"):
         lines[f"CUDA {use}"] = "works" if cuda[use]["works"] else f"does not work: {cuda[use]['reason']}"
     return lines

@@ -52,7 +52,14 @@ def _describe(entry: dict[str, Any]) -> str:
     lines += [f"  {rank['confidence']:6.1%}  {rank['label']}" for rank in top] or [
         f"  no label: {entry['status']}"
     ]
+    if top and "labels" in entry:
+        lines.append(f"  labels: {', '.join(entry['labels']) or 'none'}")
+    if top and "parent" in entry:
+        lines.append(f"  first level: {entry['parent']} ({entry['parent_confidence']:.1%})")
     if top and "words" in entry:
-        words = "  ".join(f"{word['word']} +{word['weight']:.2f}" for word in entry["words"])
-        lines.append(f"  because of: {words or 'no word in particular'}")
+        for label, found in entry.get("words_by_label", {"": entry["words"]}).items():
+            words = "  ".join(f"{word['word']} +{word['weight']:.2f}" for word in found)
+            lines.append(f"  {label + ' ' * bool(label)}because of: {words or 'no word in particular'}")
+    if entry["status"] == "unsure":
+        lines.append("  unsure: the model knows almost nothing of this text")
     return "\n".join(map(printable, lines))

@@ -25,12 +25,26 @@ def print_metrics(metrics: dict[str, Any]) -> None:
         click.echo(note)
     _print_confusion(metrics)
     interval = tables.between(metrics["accuracy_interval"])
+    micro = f"micro F1 {metrics['micro_f1']:.2%}, " if metrics.get("multi_label") else ""
     click.echo(
         f"\nAccuracy {metrics['accuracy']:.2%} (95% interval {interval}), rows {metrics['rows']:,}.\n"
-        f"Macro F1 {metrics['macro_f1']:.2%}, calibration error {metrics['ece']:.2%}."
+        f"Macro F1 {metrics['macro_f1']:.2%}, {micro}calibration error {metrics['ece']:.2%}."
     )
+    if parent := metrics.get("parent"):
+        click.echo(
+            "At the first level: accuracy {accuracy:.2%}, macro F1 {macro_f1:.2%}, "
+            "micro F1 {micro_f1:.2%}.".format(**parent)
+        )
     for note in tables.caveats(metrics):
         click.echo(printable(note))
+
+
+def print_unlabelled(found: dict[str, Any]) -> None:
+    """Each class's share of a crawl, and some typical texts."""
+    for label, share in found["label_shares"].items():
+        click.echo(f"{printable(label)}: {share:.1%}")
+        for example in found["examples"][label]:
+            click.echo(f"    {printable(example)}")
 
 
 def _print_confusion(metrics: dict[str, Any]) -> None:

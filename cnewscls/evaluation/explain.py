@@ -5,28 +5,23 @@ It asks only the scorer, so it serves every architecture and needs no torch.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from cnewscls.formats.arrays import from_strings, widened
 from cnewscls.inference.scorer import Scorer
+from cnewscls.inference.stages import Span
 from cnewscls.settings.machine import usable_cores
-from cnewscls.text.rows import excerpts
+from cnewscls.text.rows import excerpts, text_array
 
 HEAD_CHARS, TAIL_CHARS = 1500, 500  # the cost grows with the square of the length
 MAX_WORDS = 8
 FAINT = 0.1  # a word with less than this share of the first one's weight is not named
 TEXTS_A_CALL = 32
 _CHARACTER = re.compile(r"[A-Za-z0-9]+|\S")
-
-
-Span = tuple[int, int]
-
 LONGEST = 4
 GROWS_ABOVE = 0.4  # of the pair's mean weight, for a neighbour to join it
 
@@ -45,22 +40,14 @@ class Explanation:
 
 def explain(scorer: Scorer, text: str, label: str) -> Explanation:
     text = _examined(scorer, text)
-    network = scorer.manifest.network
-    by_word = network is not None and network.segmenter != "char"
-    spans = _words(scorer, text) if by_word else [found.span() for found in _CHARACTER.finditer(text)]
-    if network and not scorer.ngram and len(spans) > network.max_tokens:
-        spans = spans[: network.max_tokens]
-        text = text[: spans[-1][1]]
+    words = scorer.stages[-1].words(text)
+    spans = [found.span() for found in _CHARACTER.finditer(text)] if words is None else words
     reasons = _weigh(scorer, text, label, spans)
-    if not by_word:
+    if words is None:
         weights = {span: reason.weight for reason in reasons for span in reason.spans}
         reasons = _weigh(scorer, text, label, find_phrases(text, weights))
     heaviest = [reason for reason in reasons[:MAX_WORDS] if reason.weight > max(0, FAINT * reasons[0].weight)]
     return Explanation(text, heaviest)
-
-
-def text_array(texts: Sequence[str]) -> pa.LargeStringArray:
-    return widened(from_strings(texts))
 
 
 def blanked(text: str, spans: Iterable[Span]) -> str:
@@ -70,21 +57,9 @@ def blanked(text: str, spans: Iterable[Span]) -> str:
 
 
 def _examined(scorer: Scorer, text: str) -> str:
-    head, tail, network = HEAD_CHARS, TAIL_CHARS, scorer.manifest.network
-    if network and not scorer.ngram:
-        head, tail = min(head, network.head_chars), min(tail, network.tail_chars)
-    cleaned = scorer.cleaner(text_array([text]), scorer.max_chars).texts
-    return excerpts(cleaned, np.arange(1), head, tail)[0][0].as_py()
-
-
-def _words(scorer: Scorer, text: str) -> list[Span]:
-    assert scorer.encoder
-    spans, end = [], 0
-    for word in scorer.encoder.segmenter.segment(text_array([text])).to_lists()[0]:
-        start = text.index(word, end)
-        end = start + len(word)
-        spans.append((start, end))
-    return spans
+    cleaned = scorer.cleaner(text_array([text]), scorer.max_chars).texts[0].as_py()
+    read = text_array([scorer.stages[0].excerpt(cleaned)])
+    return excerpts(read, np.arange(1), HEAD_CHARS, TAIL_CHARS)[0][0].as_py()
 
 
 def _weigh(scorer: Scorer, text: str, label: str, spans: Iterable[Span]) -> list[Reason]:
@@ -99,16 +74,11 @@ def _weigh(scorer: Scorer, text: str, label: str, spans: Iterable[Span]) -> list
 
 
 def _log_odds(scorer: Scorer, texts: list[str], label: str) -> list[float]:
-    """Unlike a probability, they still move when the model is all but certain."""
+    """Each text is read whole: with an early exit, blanking the best word could make the model surer."""
     parts = [text_array(texts[start : start + TEXTS_A_CALL]) for start in range(0, len(texts), TEXTS_A_CALL)]
     with ThreadPoolExecutor(usable_cores()) as pool:
-        probabilities = np.concatenate([scores.probabilities for scores in pool.map(scorer.score, parts)])
-    # With its only word gone a text is not scored: then every label is as likely as any other.
-    tiny = np.finfo(np.float32).tiny
-    probabilities = np.nan_to_num(probabilities, nan=1).clip(tiny)
-    column = scorer.labels.index(label)
-    others = np.delete(probabilities, column, axis=1).sum(axis=1).clip(tiny)
-    return (np.log(probabilities[:, column]) - np.log(others)).tolist()
+        scored = pool.map(lambda part: scorer.score(part, early_exit=False).probabilities, parts)
+        return scorer.task.log_odds(np.concatenate(list(scored)), label).tolist()
 
 
 def find_phrases(text: str, weights: Mapping[Span, float]) -> list[Span]:

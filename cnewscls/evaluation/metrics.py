@@ -1,89 +1,176 @@
 """Scores of a model on labelled rows. Every row counts: one that could not be scored is wrong."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+from scipy import sparse
 
-UNSCORED = -1
-
+from cnewscls.task import Gold, Task
 
 Metrics = dict[str, Any]  # ready for JSON; docs/evaluation.md lists the keys
-
 
 BINS = 10
 THRESHOLDS = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 STEPS = 10_000  # a threshold has four decimals, so the one that is printed is the one that was measured
+USEFUL_ROWS = 10  # a threshold that keeps fewer, and less than half, shows nothing
 Z_95 = 1.959964
-
-
+Z_THRESHOLD = 1.0  # a label's threshold is chosen this many standard errors on the safe side
 SIGNIFICANT_BELOW = 0.05
+EXAMPLES, EXAMPLE_CHARS = 3, 40
 
 
 @dataclass(frozen=True)
 class Answers:
-    """`gold` and `predicted` index `classes`: the model's labels, then those that only the data has."""
+    """The matrices are sparse [rows, classes]: the model's labels, then those that only the data has."""
 
-    labels: tuple[str, ...]
+    task: Task
     unknown: tuple[str, ...]
-    gold: np.ndarray
-    predicted: np.ndarray  # UNSCORED for an empty or oversized text
-    confidence: np.ndarray  # float64; NaN where unscored
+    gold: sparse.csr_array
+    predicted: sparse.csr_array
+    candidates: sparse.csr_array  # the probability of each label that some threshold would keep
+    best: np.ndarray
+    confidence: np.ndarray  # the best label's, as float64; NaN for an empty or oversized text
+    parent_confidence: np.ndarray
+    unsure: np.ndarray  # whatever the threshold
 
     @classmethod
-    def of(cls, gold: np.ndarray, best: np.ndarray, confidence: np.ndarray, labels: Sequence[str]) -> Self:
-        """`gold` holds strings; `best` and `confidence` come from `top_label`."""
-        names = gold.tolist()
-        unknown = tuple(sorted(set(names).difference(labels)))
-        codes = {name: code for code, name in enumerate((*labels, *unknown))}
-        coded = np.fromiter(map(codes.__getitem__, names), np.int64, len(names))
-        return cls(tuple(labels), unknown, coded, best, confidence.astype(np.float64))
+    def of(cls, gold: Gold, probabilities: np.ndarray, task: Task, unsure: np.ndarray | bool = False) -> Self:
+        """`probabilities` holds a row of NaN for each text that was not scored."""
+        unknown = tuple(sorted({name for names in set(gold) for name in names}.difference(task.labels)))
+        places = {name: place for place, name in enumerate((*task.labels, *unknown))}
+        shape, best = (len(gold), len(places)), probabilities.argmax(axis=1)
+        columns = np.fromiter((places[name] for names in gold for name in names), np.int64)
+        marks = _marks(np.repeat(np.arange(len(gold)), [len(names) for names in gold]), columns, shape=shape)
+        kept = np.nonzero(task.candidates(probabilities))
+        confidence = probabilities.max(axis=1)
+        return cls(
+            task,
+            unknown,
+            marks,
+            _marks(*np.nonzero(task.decide(probabilities)), shape=shape),
+            sparse.csr_array((probabilities[kept], kept), shape),
+            best,
+            confidence.astype(np.float64),
+            task.parent_confidence(probabilities, best) if task.level_separator else confidence,
+            np.broadcast_to(unsure, len(best)),
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        unknown = tuple(sorted({name for part in parts for name in part.unknown}))
+        places = {name: place for place, name in enumerate((*parts[0].task.labels, *unknown))}
+        parts = [part._mapped([places[name] for name in part.classes], len(places)) for part in parts]
+        matrices = {name: sparse.vstack([getattr(part, name) for part in parts], "csr") for name in _MATRICES}
+        vectors = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _VECTORS}
+        return cls(parts[0].task, unknown, **matrices | vectors)
 
     def __len__(self) -> int:
-        return len(self.gold)
+        return len(self.best)
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return self.labels + self.unknown
+        return self.task.labels + self.unknown
 
     @property
     def scored(self) -> np.ndarray:
-        return self.predicted != UNSCORED
+        return ~np.isnan(self.confidence)
 
-    @property
+    @cached_property
     def right(self) -> np.ndarray:
-        return self.predicted == self.gold
+        """The rows that got exactly their true labels."""
+        return self.scored & ((self.gold != self.predicted).sum(axis=1) == 0)
 
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(
-            self.labels, self.unknown, self.gold[rows], self.predicted[rows], self.confidence[rows]
+        return dataclasses.replace(
+            self, **{name: getattr(self, name)[rows] for name in (*_MATRICES, *_VECTORS)}
         )
 
+    def at_first_level(self) -> Self:
+        parents = [self.task.parent(name) for name in self.classes]
+        places = {name: place for place, name in enumerate(dict.fromkeys(parents))}
+        return dataclasses.replace(
+            self._mapped([places[name] for name in parents], len(places)),
+            task=dataclasses.replace(
+                self.task, labels=self.task.parents, level_separator=None, thresholds=()
+            ),
+            unknown=tuple(places)[len(self.task.parents) :],
+            best=self.task.parent_places[self.best],
+            confidence=self.parent_confidence.astype(np.float64),
+        )
 
-def top_label(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's best label and its probability; UNSCORED and NaN for a row of NaN."""
-    confidence = probabilities.max(axis=1)
-    return np.where(np.isnan(confidence), UNSCORED, probabilities.argmax(axis=1)), confidence
+    def _mapped(self, places: list[int], width: int) -> Self:
+        """With each class moved to its new place, which several may share."""
+        moves = _marks(np.arange(len(places)), np.array(places), shape=(len(places), width))
+        return dataclasses.replace(self, **{name: getattr(self, name) @ moves for name in _MATRICES})
 
 
-def measure(gold: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> Metrics:
-    """`gold` holds strings, and `probabilities` a row of NaN for each text that was not scored."""
-    return summarise(Answers.of(gold, *top_label(probabilities), labels))
+_MATRICES = ("gold", "predicted", "candidates")
+_VECTORS = ("best", "confidence", "parent_confidence", "unsure")
+
+
+def _marks(rows: np.ndarray, columns: np.ndarray, *, shape: tuple[int, int]) -> sparse.csr_array:
+    return sparse.csr_array((np.ones(len(rows), np.bool_), (rows, columns)), shape)
+
+
+def gold_labels(column: pa.Array) -> np.ndarray:
+    """A tuple of names for each row. Equal tuples are one object, so a row costs a pointer."""
+    shared: dict[tuple[str, ...], tuple[str, ...]] = {}
+    rows = ((value,) if isinstance(value, str) else tuple(value) for value in column.to_pylist())
+    return np.fromiter((shared.setdefault(names, names) for names in rows), object, len(column))
+
+
+def named(labels: Sequence[str], chosen: np.ndarray) -> np.ndarray:
+    """The reverse of `Task.encode`."""
+    distinct, codes = np.unique(np.packbits(chosen, axis=1), axis=0, return_inverse=True)
+    names = (
+        tuple(labels[place] for place in np.flatnonzero(np.unpackbits(row)).tolist()) for row in distinct
+    )
+    return np.fromiter(names, object, len(distinct))[codes.ravel()]
+
+
+def measure(gold: Gold, probabilities: np.ndarray, task: Task) -> Metrics:
+    return summarise(Answers.of(gold, probabilities, task))
 
 
 def summarise(answers: Answers) -> Metrics:
     per_class, bins = _per_class(answers), calibration(answers)
-    return headline(answers) | {
+    metrics = headline(answers) | {
         "ece": calibration_error(bins),
         "unscored": int(np.count_nonzero(~answers.scored)),
         "unknown_labels": list(answers.unknown),
-        "absent_labels": [label for label in answers.labels if not per_class[label]["support"]],
+        "absent_labels": [label for label in answers.task.labels if not per_class[label]["support"]],
         "per_class": per_class,
         "confusion": _confusion(answers),
         "calibration": bins,
         "coverage": [kept_at(answers, threshold) for threshold in THRESHOLDS],
+    }
+    if answers.task.multi_label:
+        metrics["multi_label"] = True
+    if answers.task.level_separator:
+        metrics["parent"] = summarise(answers.at_first_level())
+    return metrics
+
+
+def describe_unlabelled(texts: pa.LargeStringArray, probabilities: np.ndarray, task: Task) -> Metrics:
+    """What can be said without labels. The examples are typical: neither the surest nor the least sure."""
+    chosen, confidence = task.decide(probabilities), probabilities.max(axis=1)
+    examples = {}
+    for label, column, own in zip(task.labels, chosen.T, probabilities.T, strict=True):
+        rows = np.flatnonzero(column)[np.argsort(-own[column], kind="stable")]
+        typical = rows[max(0, (len(rows) - EXAMPLES) // 2) :][:EXAMPLES]
+        examples[label] = [texts[row].as_py()[:EXAMPLE_CHARS] for row in typical.tolist()]
+    return {
+        "rows": len(texts),
+        "label_shares": dict(zip(task.labels, chosen.mean(axis=0).tolist(), strict=True)),
+        "mean_confidence": float(confidence.mean()),
+        "confidence_deviation": float(confidence.std()),
+        "examples": examples,
     }
 
 
@@ -91,17 +178,21 @@ def headline(answers: Answers) -> Metrics:
     """Macro F1 is the mean over the classes that have rows: a class cannot fail where it is not tested."""
     rows, right = len(answers), int(answers.right.sum())
     f1 = [scores["f1"] for scores in _per_class(answers).values() if scores["support"]]
+    found, labels = (answers.gold * answers.predicted).sum(), answers.gold.sum() + answers.predicted.sum()
     return {
         "rows": rows,
         "accuracy": _share(right, rows),
         "accuracy_interval": interval(right, rows),
         "macro_f1": _share(sum(f1), len(f1)),
+        "micro_f1": _share(2 * int(found), int(labels)),
     }
 
 
 def _per_class(answers: Answers) -> dict[str, Metrics]:
-    codes = (answers.gold, answers.predicted[answers.scored], answers.gold[answers.right])
-    counts = (np.bincount(part, minlength=len(answers.classes)).tolist() for part in codes)
+    counts = (
+        part.sum(axis=0).tolist()
+        for part in (answers.gold, answers.predicted, answers.gold * answers.predicted)
+    )
     return {
         name: {
             "precision": _share(right, predicted),
@@ -115,13 +206,15 @@ def _per_class(answers: Answers) -> dict[str, Metrics]:
 
 
 def _confusion(answers: Answers) -> Metrics:
-    counts = np.zeros((len(answers.classes), len(answers.labels) + 1), np.int64)
-    np.add.at(counts, (answers.gold, answers.predicted), 1)  # UNSCORED, being -1, is the last column
+    """With several labels, each label that a row missed is paired with each that it got wrongly."""
+    gold, predicted = answers.gold.astype(np.int64), answers.predicted.astype(np.int64)
+    found = gold * predicted
+    counts = ((gold - found).T @ (predicted - found)).toarray() + np.diag(found.sum(axis=0))
     return {
         "actual": list(answers.classes),
-        "predicted": list(answers.labels),
-        "counts": counts[:, :-1].tolist(),
-        "unscored": counts[:, -1].tolist(),
+        "predicted": list(answers.task.labels),
+        "counts": counts[:, : len(answers.task.labels)].tolist(),
+        "unscored": (gold.T @ (~answers.scored).astype(np.int64)).tolist(),
     }
 
 
@@ -133,14 +226,17 @@ def interval(right: int, rows: int) -> list[float]:
     """Wilson's 95% interval for a share; unlike the normal one, it holds near 100% and on few rows."""
     if rows == 0:
         return [0.0, 1.0]
-    centre = right + Z_95**2 / 2
-    spread = Z_95 * math.sqrt(right * (rows - right) / rows + Z_95**2 / 4)
-    return [max(0.0, (centre - spread) / (rows + Z_95**2)), min(1.0, (centre + spread) / (rows + Z_95**2))]
+    return [max(0.0, float(_wilson(right, rows, -Z_95))), min(1.0, float(_wilson(right, rows, Z_95)))]
+
+
+def _wilson(right: Any, rows: Any, z: float) -> Any:
+    return (right + z**2 / 2 + z * np.sqrt(right * (rows - right) / rows + z**2 / 4)) / (rows + z**2)
 
 
 def calibration(answers: Answers) -> list[dict[str, Any]]:
-    """The scored rows in equal-width bins of confidence. Empty bins are left out."""
-    confidence, right = answers.confidence[answers.scored], answers.right[answers.scored]
+    """The scored rows in equal-width bins of their best label's confidence. Empty bins are left out."""
+    best = _marks(np.arange(len(answers)), answers.best, shape=answers.gold.shape)
+    confidence, right = answers.confidence[answers.scored], (answers.gold * best).sum(axis=1)[answers.scored]
     bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
     return [
         {
@@ -161,7 +257,7 @@ def calibration_error(bins: list[dict[str, Any]]) -> float:
 
 def kept_at(answers: Answers, threshold: float) -> dict[str, Any]:
     """The rows that `classify --min-confidence THRESHOLD` gives the status `ok`."""
-    kept = answers.confidence >= threshold
+    kept = (answers.confidence >= threshold) & ~answers.unsure
     rows, right = int(kept.sum()), int(answers.right[kept].sum())
     return {
         "threshold": threshold,
@@ -173,16 +269,51 @@ def kept_at(answers: Answers, threshold: float) -> dict[str, Any]:
 
 
 def threshold_for(answers: Answers, precision: float) -> dict[str, Any] | None:
-    """The lowest threshold at which this share of the kept rows is right, if there is one."""
-    thresholds = np.arange(STEPS + 1) / STEPS
-    rows = _count_from(answers.confidence[answers.scored], thresholds)
-    right = _count_from(answers.confidence[answers.right], thresholds)
-    enough = np.flatnonzero((rows > 0) & (right / np.maximum(rows, 1) >= precision))
-    return kept_at(answers, float(thresholds[enough[0]])) if len(enough) else None
+    """The lowest useful threshold at which this share of the kept rows is right, if there is one."""
+    sure = answers.scored & ~answers.unsure
+    rows, right = (
+        _counts_from(answers.confidence[sure]),
+        _counts_from(answers.confidence[sure & answers.right]),
+    )
+    enough = np.flatnonzero(_useful(rows, len(answers)) & (right / np.maximum(rows, 1) >= precision))
+    return kept_at(answers, int(enough[0]) / STEPS) if len(enough) else None
 
 
-def _count_from(values: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    return len(values) - np.searchsorted(np.sort(values), thresholds)
+def label_thresholds(answers: Answers, precision: float) -> dict[str, Metrics]:
+    """For each label, the threshold that should give this precision on other rows; 1 where none does here.
+
+    It is the lowest that does so with some room for chance or, on few rows, the one with the most room.
+    """
+    sure = np.flatnonzero(~answers.unsure)
+    given, found = (part[sure].tocsc() for part in (answers.candidates, answers.candidates * answers.gold))
+    thresholds = {}
+    for place, label in enumerate(answers.task.labels):
+        rows, right = (
+            _counts_from(part.data[part.indptr[place] : part.indptr[place + 1]]) for part in (given, found)
+        )
+        met = _useful(rows, rows[0]) & (right / np.maximum(rows, 1) >= precision)
+        if not met.any():
+            thresholds[label] = {"threshold": 1.0, "rows": 0, "precision": None}
+            continue
+        step = int(
+            np.argmax(met * np.minimum(_wilson(right, np.maximum(rows, 1), -Z_THRESHOLD), precision) + met)
+        )
+        step = int(np.flatnonzero(rows == rows[step])[-1])  # no lower than the least sure row that was seen
+        thresholds[label] = {
+            "threshold": step / STEPS,
+            "rows": int(rows[step]),
+            "precision": float(right[step] / rows[step]),
+        }
+    return thresholds
+
+
+def _useful(kept: np.ndarray, rows: int) -> np.ndarray:
+    return kept >= max(1, min(USEFUL_ROWS, math.ceil(rows / 2)))
+
+
+def _counts_from(values: np.ndarray) -> np.ndarray:
+    """How many of the values reach each threshold below 1."""
+    return len(values) - np.searchsorted(np.sort(values.astype(np.float64)), np.arange(STEPS) / STEPS)
 
 
 def compare(new: Answers, old: Answers) -> Metrics:

@@ -5,24 +5,36 @@ from typing import Any
 
 import numpy as np
 
-from cnewscls.evaluation.explain import explain, text_array
+from cnewscls.evaluation.explain import explain
 from cnewscls.inference.scorer import Scorer
-from cnewscls.inference.scores import OK, STATUSES
+from cnewscls.inference.scores import STATUSES
+from cnewscls.text.rows import text_array
 
 
 def predict(scorer: Scorer, texts: Sequence[str], top_k: int, with_words: bool) -> list[dict[str, Any]]:
     """Every entry has the same keys, whether or not its text could be scored."""
-    scores = scorer.score(text_array(texts))
+    task, scores = scorer.task, scorer.score(text_array(texts))
     entries = []
-    for text, probabilities, status in zip(texts, scores.probabilities, scores.status, strict=True):
-        ranked = np.argsort(-probabilities, kind="stable")[: top_k if status == OK else 0]
-        top = [
-            {"label": scorer.labels[column], "confidence": float(probabilities[column])} for column in ranked
-        ]
+    for row, (text, chosen) in enumerate(zip(texts, scores.labels_by_row(), strict=True)):
+        probabilities = scores.probabilities[row]
+        ranked = np.argsort(-probabilities, kind="stable")[: max(top_k, len(chosen)) * scores.scored[row]]
+        top = [{"label": task.labels[place], "confidence": float(probabilities[place])} for place in ranked]
         best = top[0] if top else {"label": None, "confidence": None}
-        entry: dict[str, Any] = {"text": text, **best, "status": STATUSES[status], "top": top}
+        entry: dict[str, Any] = {"text": text, **best, "status": STATUSES[scores.status[row]], "top": top}
+        if task.multi_label:
+            entry["labels"] = chosen
+        if task.level_separator:
+            confidence = float(task.parent_confidence(probabilities[None], scores.best[row : row + 1])[0])
+            entry["parent"] = task.parent(entry["label"]) if top else None
+            entry["parent_confidence"] = confidence if top else None
         if with_words:
-            reasons = explain(scorer, text, entry["label"]).reasons if top else []
-            entry["words"] = [{"word": reason.word, "weight": reason.weight} for reason in reasons]
+            words = {label: _words(scorer, text, label) for label in chosen or [entry["label"]] * bool(top)}
+            entry["words"] = words.get(entry["label"], [])
+            if task.multi_label:
+                entry["words_by_label"] = {label: words[label] for label in chosen}
         entries.append(entry)
     return entries
+
+
+def _words(scorer: Scorer, text: str, label: str) -> list[dict[str, Any]]:
+    return [{"word": reason.word, "weight": reason.weight} for reason in explain(scorer, text, label).reasons]

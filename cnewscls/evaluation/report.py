@@ -34,7 +34,7 @@ def render_report(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
         excerpt=excerpt,
         confidence_charts=_confidence_charts(evaluation.metrics),
         training_charts=_training_charts(scorer.manifest.history),
-        mistakes=[(wrong, explain(scorer, wrong.text, wrong.predicted)) for wrong in evaluation.mistakes],
+        mistakes=[(wrong, explain(scorer, wrong.text, wrong.best)) for wrong in evaluation.mistakes],
     )
 
 
@@ -93,8 +93,9 @@ def _confidence_charts(metrics: Metrics) -> list[Chart]:
 def _training_charts(history: list[dict[str, float]]) -> list[Chart]:
     if not history:
         return []
+    measure = "accuracy" if "val_accuracy" in history[0] else "agreement"  # with a teacher's labels
     epoch, train, validation, accuracy = (
-        [entry[key] for entry in history] for key in ("epoch", "train_loss", "val_loss", "val_accuracy")
+        [entry[key] for entry in history] for key in ("epoch", "train_loss", "val_loss", f"val_{measure}")
     )
     epochs = axis("Epoch", epoch, finest=1)
     losses = {
@@ -104,9 +105,9 @@ def _training_charts(history: list[dict[str, float]]) -> list[Chart]:
     return [
         Chart("Loss", epochs, axis("Loss", [0, *train, *validation]), losses),
         Chart(
-            "Validation accuracy",
+            f"Validation {measure}",
             epochs,
-            axis("Accuracy", accuracy, percent=True),
+            axis(measure.capitalize(), accuracy, percent=True),
             {"Validation": list(zip(epoch, accuracy, strict=True))},
         ),
     ]

@@ -43,7 +43,7 @@ def class_note(metrics: Metrics) -> str:
 
 
 def fits_matrix(metrics: Metrics) -> bool:
-    return len(metrics["per_class"]) <= MOST_IN_MATRIX
+    return len(metrics["per_class"]) <= MOST_IN_MATRIX and not metrics.get("multi_label")
 
 
 def confusion_rows(metrics: Metrics) -> tuple[list[str], dict[str, list[int]]]:
@@ -67,10 +67,15 @@ def confused_pairs(metrics: Metrics) -> tuple[str, Table]:
         return "No class was taken for another.", []
     shown = sorted(pairs, key=lambda pair: -pair[0])[:MOST_PAIRS]
     covered, wrong = (sum(count for count, _, _ in part) for part in (shown, pairs))
+    whole = f"{wrong:,} such mistakes" if metrics.get("multi_label") else f"{_rows(wrong)} labelled wrongly"
+    support = metrics["per_class"]
     return (
-        f"The most confused pairs of classes, with {covered:,} of the {_rows(wrong)} labelled wrongly.",
+        f"The most confused pairs of classes, with {covered:,} of the {whole}.",
         [["True class", "Taken for", "Rows", "Share of class"]]
-        + [[name, answer, f"{count:,}", percent(count / sum(rows[name]))] for count, name, answer in shown],
+        + [
+            [name, answer, f"{count:,}", percent(count / support[name]["support"])]
+            for count, name, answer in shown
+        ],
     )
 
 
@@ -97,12 +102,19 @@ def group_table(by: Metrics) -> Table:
 def target_advice(target: Metrics) -> str:
     wanted, kept = f"{100 * target['precision']:g}% precision", target["reached"]
     if kept is None:
-        return f"No threshold gives {wanted} on these rows."
+        return f"No useful threshold gives {wanted} on these rows."
     return (
         f"For {wanted}, pass --min-confidence {kept['threshold']:g}: it keeps {percent(kept['coverage'])} of "
         f"the rows, and {percent(kept['accuracy'])} of those are right "
         f"(95% interval {between(kept['accuracy_interval'])})."
     )
+
+
+def threshold_table(target: Metrics) -> Table:
+    return [["Label", "Threshold", "Rows kept", "Precision"]] + [
+        [label, f"{kept['threshold']:g}", f"{kept['rows']:,}", percent(kept["precision"])]
+        for label, kept in list(target["labels"].items())[:MOST_CLASSES]
+    ]
 
 
 def verdict(metrics: Metrics) -> str:
@@ -120,6 +132,13 @@ def verdict(metrics: Metrics) -> str:
 def caveats(metrics: Metrics) -> list[str]:
     """What a reader must know to read the scores rightly."""
     notes = []
+    if metrics.get("multi_label"):
+        notes.append("Accuracy counts a row as right only if it gets exactly its true labels.")
+    if folds := metrics.get("cross_validation"):
+        notes.append(
+            f"These scores are from {folds['folds']}-fold cross-validation: each row was scored by an n-gram "
+            "model that was taught without its label."
+        )
     if unknown := metrics["unknown_labels"]:
         rows = sum(metrics["per_class"][name]["support"] for name in unknown)
         notes.append(f"Labels unknown to the model count as wrong ({_rows(rows)}): {_some(unknown)}.")

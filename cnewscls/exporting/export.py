@@ -1,7 +1,6 @@
-"""`export-onnx`: write each stage's graph, check it, and only then enter it in the manifest."""
+"""`export-onnx`: trace each stage's graph, check it, and only then enter it in the manifest."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,24 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import pyarrow as pa
 
 from cnewscls import bundle
-from cnewscls.errors import InputError, UsageError
-from cnewscls.exporting import parity
-from cnewscls.exporting.network_graph import network_graph
-from cnewscls.exporting.ngram_graph import ngram_graph
+from cnewscls.errors import InputError, ModelError, UsageError
+from cnewscls.formats.atomic import sync, writing
 from cnewscls.formats.reader import open_input
 from cnewscls.inference.runners import Runner
 from cnewscls.inference.scorer import Scorer
-from cnewscls.inference.scores import OK
 from cnewscls.inference.sessions import open_graph
-from cnewscls.inference.stages import load_ngram
-from cnewscls.networks.checkpoint import load_network
 from cnewscls.settings.fields import default_model
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import RuntimeOptions
+from cnewscls.training.stages import Traced, trainer
+
+# Of a logit, as a share of the largest one.
+TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "int8": 2e-1}
 
 
 def export_onnx(
@@ -38,14 +35,15 @@ def export_onnx(
     """Do what `cnewscls export-onnx` does. fp32 is exported too, if it has not been.
 
     Returns, by precision: the files' `paths` and `bytes`, their largest `difference` from the checkpoint's
-    scores and, below fp32, their `agreement` with it on `rows` validation rows.
+    scores and, below fp32, their `agreement` with it on `rows` validation rows. For fp16,
+    `arithmetic_checked` says whether that was measured on a GPU: a CPU computes in fp32.
     """
     RuntimeOptions(precision=precision)
     folder = Path(model or default_model())
     bundle.read_manifest(folder)
     with bundle.locked(folder):
         manifest = bundle.read_manifest(folder)
-        if precision != "fp32" and not manifest.network:
+        if precision != "fp32" and not manifest.neural:
             raise UsageError(
                 f"{folder} is an n-gram model, whose table is int16 already: --precision is for networks."
             )
@@ -54,59 +52,61 @@ def export_onnx(
         return {each: _export(folder, each, val) for each in wanted}
 
 
+def check_parity(runner: Runner, traced: Traced, precision: str) -> float:
+    """Returns the largest difference between the graph's logits and those that it must give."""
+    found = np.concatenate([runner(inputs) for inputs, _ in traced.trials])
+    expected = np.concatenate([logits for _, logits in traced.trials])
+    difference = float(np.abs(found - expected).max())
+    if not difference <= TOLERANCE[precision] * max(1.0, float(np.abs(expected).max())):
+        raise ModelError(
+            f"The graph's scores differ from the checkpoint's by {difference:.2g}, so it was not kept."
+        )
+    return difference
+
+
 def _export(folder: Path, precision: str, val: str | os.PathLike[str] | None) -> dict[str, Any]:
     manifest = bundle.read_manifest(folder)
-    paths, differences, report = [], [], {}
-    if manifest.ngram and precision == "fp32":
-        paths += [folder / bundle.NGRAM_TABLE, folder / bundle.NGRAM_GRAPH]
-        table = load_ngram(folder, manifest.ngram)
-        with _on_trial(paths[-1], ngram_graph(table)) as trial:
-            differences.append(parity.check_ngram(trial, table))
-    if manifest.network:
-        paths.append(folder / bundle.network_graph(precision))
-        network = load_network(folder, manifest)
-        weights = {name: value.numpy() for name, value in network.state_dict().items()}
-        graph = network_graph(
-            manifest.network.shape, weights, np.float16 if precision == "fp16" else np.float32
-        )
-        with _on_trial(paths[-1], graph) as trial:
-            if precision == "int8":
-                _quantise(trial, manifest.network.shape.cell)
-            runner = open_graph(trial, "cpu", precision, 1)
-            differences.append(parity.check_network(runner, network, precision))
+    paths, differences, report = [], [], dict[str, Any]()
+    # A sound export is checked again, but kept: another version would trace other bytes, and every
+    # finished output would then seem out of date.
+    earlier = manifest.exports.get(precision, {})
+    kept = bool(earlier) and bundle.hash_files(folder, [folder / name for name in earlier]) == earlier
+    for spec in (spec for spec in manifest.stages if spec.NEURAL or precision == "fp32"):
+        traced = trainer(spec.kind).trace(folder, manifest, precision)
+        path = folder / spec.graph(precision)
+        with _on_trial(path, None if kept else traced.graph) as trial:
+            runner = open_graph(
+                trial, "auto" if precision == "fp16" else "cpu", precision, 64, 0, spec.GPU_WORDS
+            )
+            differences.append(check_parity(runner, traced, precision))
             if precision != "fp32":
                 report = _agreement(folder, manifest, runner, precision, val)
-    exports = manifest.exports | {precision: bundle.hash_files(folder, paths)}
-    bundle.write_manifest(folder, dataclasses.replace(manifest, exports=exports))
+            if precision == "fp16":
+                report["arithmetic_checked"] = runner.device != "cpu"
+        paths += [*(folder / name for name in traced.data), path]
+    if not kept:
+        exports = manifest.exports | {precision: bundle.hash_files(folder, paths)}
+        bundle.write_manifest(folder, dataclasses.replace(manifest, exports=exports))
     size = sum(path.stat().st_size for path in paths)
     return {"paths": [str(path) for path in paths], "bytes": size, "difference": max(differences)} | report
 
 
 @contextmanager
-def _on_trial(path: Path, graph: onnx.ModelProto) -> Iterator[Path]:
+def _on_trial(path: Path, graph: Any) -> Iterator[Path]:
     """The graph under a hidden name, which becomes `path` only if the block raises nothing."""
+    if graph is None:
+        yield path
+        return
     trial = path.with_name(f".{path.name}")
     try:
-        trial.write_bytes(graph.SerializeToString())
+        with writing(str(path)):
+            trial.write_bytes(graph.SerializeToString())
+            sync(trial)
         yield trial
         trial.replace(path)
+        sync(path.parent)
     finally:
         trial.unlink(missing_ok=True)
-
-
-def _quantise(path: Path, cell: str) -> None:
-    if cell != "lstm":
-        raise UsageError(
-            f"onnxruntime has int8 kernels for LSTM only, and this model's cell is {cell}. Use fp32."
-        )
-    from onnxruntime.quantization import quantize_dynamic
-
-    logging.disable(logging.WARNING)  # it advises, on the root logger, a step that these graphs do not need
-    try:
-        # Without reduce_range, AVX2's multiply-add saturates.
-        quantize_dynamic(path, path, ["LSTM"], per_channel=True, reduce_range=True)
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _agreement(
@@ -116,16 +116,23 @@ def _agreement(
     precision: str,
     val: str | os.PathLike[str] | None,
 ) -> dict[str, Any]:
-    scorers = (Scorer(folder, manifest, runner), Scorer.load(folder, RuntimeOptions("cpu")))
-    pairs = [
-        [scorer.score(texts) for scorer in scorers] for texts in _validation_texts(folder, manifest, val)
-    ]
-    if not any((theirs.status == OK).any() for _, theirs in pairs):
+    """On how many rows the whole model, with this graph in it, gives the answer that it gives in fp32."""
+    scorers = (Scorer.around(folder, manifest, runner), Scorer.load(folder, RuntimeOptions("cpu")))
+    rows = same = 0
+    for texts in _validation_texts(folder, manifest, val):
+        found, expected = (scorer.score(texts) for scorer in scorers)
+        alike = (
+            manifest.task.decide(found.probabilities) == manifest.task.decide(expected.probabilities)
+        ).all(axis=1)
+        rows, same = rows + int(expected.scored.sum()), same + int(alike[expected.scored].sum())
+    if not rows:
         raise InputError(f"{val} has no text to compare {precision} with fp32 on.")
-    found, expected = (
-        np.concatenate([s.probabilities[s.status == OK] for s in side]) for side in zip(*pairs, strict=True)
-    )
-    return {"agreement": parity.check_agreement(found, expected, precision), "rows": len(found)}
+    if same / rows < (needed := manifest.stages[-1].MIN_AGREEMENT):
+        raise ModelError(
+            f"{precision} gives fp32's label for only {same / rows:.2%} of {rows} validation rows; "
+            f"{needed:.1%} is needed. No {precision} file was kept: use fp32."
+        )
+    return {"agreement": same / rows, "rows": rows}
 
 
 def _validation_texts(

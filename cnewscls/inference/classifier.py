@@ -19,8 +19,8 @@ from cnewscls.inference.scorer import Scorer
 from cnewscls.inference.scores import Scores
 from cnewscls.settings.fields import default_model
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
-from cnewscls.text.rows import offsets_of
-from cnewscls.text.utf8 import buffers, from_buffers
+from cnewscls.text.rows import joined
+from cnewscls.text.utf8 import buffers
 
 BATCH_ROWS = 8192
 _loading = threading.Lock()
@@ -74,9 +74,13 @@ class Classifier:
         options = ColumnOptions(min_confidence=_plain(min_confidence))
         predictions: list[Prediction] = []
         for scores in self._score(texts):
-            columns = prediction_columns(scores, self._scorer.labels, options).columns
+            columns = prediction_columns(scores, options).columns[: len(Prediction._fields)]
             predictions += map(Prediction, *(column.to_pylist() for column in columns))
         return predictions
+
+    def predict_labels(self, texts: Iterable[str | None]) -> list[list[str]]:
+        """Each text's labels, the best first: any number from a multi-label model, and one from another."""
+        return [labels for scores in self._score(texts) for labels in scores.labels_by_row()]
 
     def predict_proba(self, texts: Iterable[str | None]) -> np.ndarray:
         """float32, [texts, labels]. A row is NaN where the status would be `empty` or `error`."""
@@ -102,10 +106,10 @@ class Classifier:
         table = pa.table(record_batch)
         wanted = (text_columns,) if isinstance(text_columns, str) else tuple(text_columns)
         chosen = choose_text_columns(table.schema, wanted, scorer.manifest.text_columns)
-        added = prediction_schema(scorer.labels, options)
+        added = prediction_schema(scorer.task, options)
         schema = extend_schema(table.schema, added)
         parts = [
-            prediction_columns(scorer.score(texts), scorer.labels, options)
+            prediction_columns(scorer.score(texts), options)
             for batch in table.to_batches(BATCH_ROWS)
             for texts in _slices(join_text(batch, chosen), scorer.batch_bytes)
         ]
@@ -152,22 +156,16 @@ def _slices(texts: pa.LargeStringArray, max_bytes: int) -> Iterator[pa.LargeStri
 
 
 def _batches(texts: Iterable[Any], max_bytes: int) -> Iterator[pa.LargeStringArray]:
-    """Not `pa.array`, which leaves a UTF-8 copy attached to each of the caller's strings."""
     rows: list[bytes] = []
     size = 0
     for place, text in enumerate(texts):
         rows.append(_utf8(text, place))
         size += len(rows[-1])
         if size >= max_bytes or len(rows) == BATCH_ROWS:
-            yield _joined(rows)
+            yield joined(rows)
             rows, size = [], 0
     if rows:
-        yield _joined(rows)
-
-
-def _joined(rows: list[bytes]) -> pa.LargeStringArray:
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return from_buffers(np.frombuffer(b"".join(rows), np.uint8), offsets_of(lengths))
+        yield joined(rows)
 
 
 def _utf8(text: Any, place: int) -> bytes:

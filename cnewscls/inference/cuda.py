@@ -15,7 +15,7 @@ CUDA_12_REMEDY = (
 @dataclass(frozen=True)
 class Driver:
     cuda_major: int
-    cards: tuple[str, ...]
+    gpus: tuple[str, ...]
 
 
 def find_driver() -> Driver:
@@ -24,21 +24,21 @@ def find_driver() -> Driver:
     except OSError:
         raise DeviceError("no NVIDIA driver is installed") from None
     if code := library.cuInit(0):
-        raise DeviceError(f"the NVIDIA driver finds no usable card (CUDA error {code})")
+        raise DeviceError(f"the NVIDIA driver finds no usable GPU (CUDA error {code})")
     version, count, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
     library.cuDriverGetVersion(ctypes.byref(version))
     library.cuDeviceGetCount(ctypes.byref(count))
-    cards = []
+    gpus = []
     for index in range(count.value):
         library.cuDeviceGetName(name, len(name), index)
-        cards.append(name.value.decode())
-    return Driver(version.value // 1000, tuple(cards))
+        gpus.append(name.value.decode())
+    return Driver(version.value // 1000, tuple(gpus))
 
 
-def check_card(driver: Driver, index: int, built_for: str | None) -> None:
+def check_gpu(driver: Driver, index: int, built_for: str | None) -> None:
     """`built_for` is the CUDA version of the installed onnxruntime, or None for its CPU build."""
-    if index >= len(driver.cards):
-        raise DeviceError(f"there is no card {index}; the driver sees {len(driver.cards)}")
+    if index >= len(driver.gpus):
+        raise DeviceError(f"there is no GPU {index}; the driver sees {len(driver.gpus)}")
     if not built_for:
         raise DeviceError(
             "the installed onnxruntime is the CPU build. "

@@ -1,14 +1,13 @@
 """Rows of ids to logits, through an open onnxruntime session."""
 
 import logging
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import numpy as np
 
 from cnewscls.errors import DeviceError, first_line
-from cnewscls.inference.batching import by_length
-from cnewscls.text.rows import Ids, offsets_of
 
 logger = logging.getLogger(__name__)
 
@@ -20,20 +19,32 @@ _OUT_OF_MEMORY = ("failed to allocate", "out of memory", "alloc_failed", "alloca
 Feed = dict[str, np.ndarray]
 
 
+class Inputs(Protocol):
+    """One or more rows, none empty, as a stage prepares them for its graph."""
+
+    @property
+    def lengths(self) -> np.ndarray: ...
+
+    def feed(self, rows: np.ndarray) -> Feed: ...
+
+
 class Runner(Protocol):
     """Safe to share between threads."""
 
     device: str
 
-    def __call__(self, ids: Ids, weights: Ids | None = None) -> np.ndarray:
-        """Logits for one or more rows, none empty. An n-gram graph takes a weight for each id."""
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        """Each row's logits."""
 
 
-def feed(ids: Ids, weights: Ids | None, rows: np.ndarray) -> Feed:
-    matrix, lengths = ids.padded(rows)
-    return {"ids": matrix} | (
-        {"lengths": lengths} if weights is None else {"weights": weights.padded(rows)[0]}
-    )
+def by_length(lengths: np.ndarray, max_words: int, max_rows: int) -> Iterator[np.ndarray]:
+    """Row numbers, longest first. Padded, a batch holds at most `max_words`, or is a single row."""
+    order = np.argsort(-lengths, kind="stable")
+    start = 0
+    while start < len(order):
+        size = min(max_rows, max(1, max_words // int(lengths[order[start]])))
+        yield order[start : start + size]
+        start += size
 
 
 def in_input_order(batches: list[np.ndarray], logits: list[np.ndarray]) -> np.ndarray:
@@ -46,34 +57,31 @@ class CpuRunner:
     def __init__(self, session: Any) -> None:
         self.session = session
 
-    def __call__(self, ids: Ids, weights: Ids | None = None) -> np.ndarray:
-        batches = list(by_length(ids.lengths, CPU_WORDS, CPU_ROWS))
-        return in_input_order(
-            batches, [self.session.run(None, feed(ids, weights, rows))[0] for rows in batches]
-        )
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        batches = list(by_length(inputs.lengths, CPU_WORDS, CPU_ROWS))
+        return in_input_order(batches, [self.session.run(None, inputs.feed(rows))[0] for rows in batches])
 
 
 class CudaRunner:
-    """The job's threads pad batches and queue them; the card's own threads take them off the queue."""
+    """The job's threads pad batches and queue them; the GPU's own threads take them off the queue."""
 
-    def __init__(self, session: Any, device: str) -> None:
+    def __init__(self, session: Any, device: str, max_words: int = CUDA_WORDS) -> None:
         self.session = session
         self.device = device
-        self.max_words = CUDA_WORDS
+        self.max_words = max_words
         self._queue = ThreadPoolExecutor(RUNS_IN_FLIGHT, thread_name_prefix=device)
 
-    def __call__(self, ids: Ids, weights: Ids | None = None) -> np.ndarray:
-        batches = list(by_length(ids.lengths, self.max_words, CUDA_ROWS))
-        runs = [self._queue.submit(self._run, feed(ids, weights, rows)) for rows in batches]
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        batches = list(by_length(inputs.lengths, self.max_words, CUDA_ROWS))
+        runs = [self._queue.submit(self._run, inputs.feed(rows)) for rows in batches]
         return in_input_order(batches, [run.result() for run in runs])
 
     def warm_up(self, longest: int) -> None:
         """Run the largest batch: cuDNN loads late, and the memory arena should grow once."""
         length = min(longest, 4096)
-        lengths = np.full(min(self.max_words // length, CUDA_ROWS), length)
-        ids = Ids(np.ones(lengths.sum(), np.int32), offsets_of(lengths))
-        weighted = any(graph_input.name == "weights" for graph_input in self.session.get_inputs())
-        self(ids, ids._replace(values=ids.values.astype(np.float32)) if weighted else None)
+        ids = np.ones((min(max(1, self.max_words // length), CUDA_ROWS), length), np.int32)
+        arrays = {"ids": ids, "lengths": ids.sum(axis=1, dtype=np.int32), "weights": ids.astype(np.float32)}
+        self._run({wanted.name: arrays[wanted.name] for wanted in self.session.get_inputs()})
 
     def _run(self, arrays: Feed) -> np.ndarray:
         rows, words = len(arrays["ids"]), arrays["ids"].size

@@ -1,11 +1,10 @@
-"""Scoring a batch: clean, gate, segment, network."""
+"""Scoring a batch: clean it, and pass each row along the stages until one is sure of it."""
 
 import logging
 import os
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -14,120 +13,160 @@ import pyarrow as pa
 
 from cnewscls import bundle
 from cnewscls.inference.runners import Runner
-from cnewscls.inference.scores import EMPTY, ERROR, OK, Scores, softmax
-from cnewscls.inference.stages import load_encoder, load_ngram
+from cnewscls.inference.scores import EMPTY, ERROR, OK, UNSURE, Scores
+from cnewscls.inference.stages import Stage, load_stage, timed
 from cnewscls.settings.scoring import RuntimeOptions
 from cnewscls.text.cleaning import Cleaned, Cleaner
-from cnewscls.text.ngrams import term_weights
-from cnewscls.text.rows import excerpts
+from cnewscls.text.legibility import illegible
+from cnewscls.text.rows import excerpts, text_array
 from cnewscls.text.utf8 import buffers
 
 logger = logging.getLogger(__name__)
 
+ALL_NEW = 0.9  # a row with more novelty than this is unsure
+OFTEN_ILLEGIBLE = 0.05  # a model with this share of illegible validation rows was trained on such text
+SIMPLIFIED = "这为发对时说们过还进"
+EARLY_EXIT_BYTES = 4  # a text is worth a first look if it has this many bytes for each character of the look
+GPU_BATCH_BYTES = 4 << 20
+
 
 class Scorer:
-    """Thread-safe. A call uses one core, nearly all the time without the GIL.
-
-    `runner` runs the network. A model without one needs no runner, but with one its n-gram graph is run.
-    """
+    """Thread-safe. A call uses one core, nearly all the time without the GIL."""
 
     def __init__(
-        self, folder: Path, manifest: bundle.Manifest, runner: Runner | None, precision: str = "fp32"
-    ):
-        self.manifest = manifest
-        self.labels = manifest.labels
+        self,
+        manifest: bundle.Manifest,
+        cleaner: Cleaner,
+        stages: Sequence[Stage],
+        device: str = "cpu",
+        precision: str = "fp32",
+    ) -> None:
+        self.manifest, self.cleaner, self.stages, self.device = manifest, cleaner, stages, device
+        self.task, self.labels, self.max_chars = manifest.task, manifest.labels, manifest.max_chars
         self.model_hash = manifest.model_hash(precision)
-        self.device = runner.device if runner else "cpu"
-        self.batch_bytes = (2 if self.device == "cpu" else 4) << 20
-        self.max_chars = manifest.max_chars
-        self.cleaner = Cleaner.load(folder / bundle.SERVING, manifest.clean)
-        self.ngram = load_ngram(folder, manifest.ngram) if manifest.ngram else None
-        self.encoder = load_encoder(folder, manifest.network) if manifest.network else None
-        self.runner = runner
+        # A later stage sees about an eighth of the rows at most.
+        self.batch_bytes = min(stage.batch_bytes * 8**place for place, stage in enumerate(stages))
+        if device != "cpu":
+            self.batch_bytes = GPU_BATCH_BYTES
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], runtime: RuntimeOptions, gpu: int = 0) -> Self:
-        folder = Path(bundle.pinned(folder))
-        manifest = bundle.read_manifest(folder)
-        bundle.verify(folder, bundle.serving_hashes(folder, manifest, runtime.precision))
-        return cls(folder, manifest, _open_runner(folder, manifest, runtime, gpu), runtime.precision)
+    def load(cls, folder: str | os.PathLike[str], runtime: RuntimeOptions, gpu: int = 0) -> "Scorer":
+        def load(folder: Path, manifest: bundle.Manifest) -> "Scorer":
+            bundle.verify(folder, bundle.serving_hashes(folder, manifest, runtime.precision))
+            return cls.around(
+                folder, manifest, _open_runner(folder, manifest, runtime, gpu), runtime.precision
+            )
 
-    def score(self, texts: pa.LargeStringArray) -> Scores:
+        return bundle.load_whole(folder, load)
+
+    @classmethod
+    def around(
+        cls, folder: Path, manifest: bundle.Manifest, runner: Runner | None, precision: str = "fp32"
+    ) -> Self:
+        """`runner` runs the last stage. An n-gram stage needs none."""
+        last = manifest.stages[-1]
+        stages = [
+            load_stage(folder, manifest, spec, runner if spec is last else None) for spec in manifest.stages
+        ]
+        cleaner = Cleaner.load(folder / bundle.SERVING, manifest.clean)
+        return cls(manifest, cleaner, stages, runner.device if runner else "cpu", precision)
+
+    def score(self, texts: pa.LargeStringArray, *, early_exit: bool = True) -> Scores:
         seconds: Counter[str] = Counter()
-        with _timed(seconds, "clean"):
+        with timed(seconds, "clean"):
             cleaned = self.cleaner(texts, self.max_chars)
-        scores = self.score_cleaned(cleaned)
+        scores = self.score_cleaned(cleaned, early_exit=early_exit)
         scores.seconds.update(seconds)
         return scores
 
-    def score_cleaned(self, cleaned: Cleaned) -> Scores:
+    def score_cleaned(self, cleaned: Cleaned, *, early_exit: bool = True) -> Scores:
         texts, cut, oversized = cleaned
-        scores = Scores(np.empty(0), np.empty(0), Counter(), Counter())
-        blank = np.diff(buffers(texts)[1]) == 0
-        rows = np.flatnonzero(~blank)
-        if len(rows) == 0:
-            probabilities = np.empty((len(texts), len(self.labels)), np.float32)
-        elif self.ngram:
-            probabilities = self._cascade(texts, rows, scores)
-        else:
-            probabilities = np.empty((len(texts), len(self.labels)), np.float32)
-            probabilities[rows] = softmax(self._network(texts, rows, scores, cut))
-        probabilities[blank] = np.nan
-        scores.counts.update(texts=len(rows), cut_texts=int(cut.sum()))
-        status = np.where(oversized, ERROR, np.where(blank, EMPTY, OK)).astype(np.uint8)
-        return Scores(probabilities, status, scores.counts, scores.seconds)
+        sizes = np.diff(buffers(texts)[1])
+        status = np.where(oversized, ERROR, np.where(sizes == 0, EMPTY, OK)).astype(np.uint8)
+        probabilities = np.empty((len(self.labels), len(texts)), np.float32).T  # as softmax lays them out
+        probabilities[sizes == 0] = np.nan
+        scores = Scores(self.task, probabilities, status, Counter(), Counter())
+        rows = np.flatnonzero(sizes)
+        scores.counts.update(texts=len(rows), gated=len(rows) * (len(self.stages) > 1))
+        self._mark_illegible(texts, rows, scores)
+        if early_exit and (rule := self.manifest.early_exit):
+            left = sizes > 0
+            left[
+                self._exit_early(texts, np.flatnonzero(sizes > EARLY_EXIT_BYTES * rule.chars), rule, scores)
+            ] = False
+            rows = np.flatnonzero(left)
+        self._cascade(texts, rows, cut, scores)
+        scores.counts.update(cut_texts=int(cut.sum()))
+        return scores
 
-    def _cascade(self, texts: pa.LargeStringArray, rows: np.ndarray, scores: Scores) -> np.ndarray:
-        gate, network = self.manifest.ngram, self.manifest.network
-        assert gate and self.ngram
-        with _timed(scores.seconds, "gate"):
-            logits, read, unseen = self.ngram.score(texts)
-            scores.counts.update(words=read, unknown_words=unseen)
-            if self.runner and not network:
-                logits[rows] = self.runner(
-                    *term_weights(excerpts(texts, rows, self.max_chars, 0)[0], self.ngram.hashing)
-                )
-            probabilities = softmax(logits / np.float32(gate.temperature))
-        if network:
-            passed = rows[probabilities.max(axis=1)[rows] < gate.pass_below]
-            scores.counts.update(gated=len(rows), passed_on=len(passed))
-            if len(passed):
-                mixed = (
-                    self._network(texts, passed, scores) + np.float32(network.ngram_weight) * logits[passed]
-                )
-                probabilities[passed] = softmax(mixed)
-        return probabilities
-
-    def _network(
-        self, texts: pa.LargeStringArray, rows: np.ndarray, scores: Scores, cut: np.ndarray | None = None
+    def _exit_early(
+        self, texts: pa.LargeStringArray, rows: np.ndarray, rule: bundle.EarlyExit, scores: Scores
     ) -> np.ndarray:
-        """Calibrated logits. As the first stage it is given `cut`, and adds to it and to the word counts."""
-        assert self.encoder and self.runner and self.manifest.network
-        with _timed(scores.seconds, "segment"):
-            encoded = self.encoder(texts, rows)
-        if cut is not None:
-            cut[rows] |= encoded.cut
-            scores.counts.update(words=encoded.words, unknown_words=encoded.unknown_words)
-        with _timed(scores.seconds, "network"):
-            return self.runner(encoded.ids) / np.float32(self.manifest.network.temperature)
+        """Answer those of the rows whose opening settles them, and return these."""
+        if not len(rows):
+            return rows
+        openings = excerpts(texts, rows, rule.chars, 0)[0]
+        output = self.stages[0].score(openings, np.arange(len(rows)), scores.seconds)
+        probabilities = self.task.probabilities(calibrated(output.logits, rule))
+        sure = (self.task.certainty(probabilities) >= rule.pass_below) & (output.novelty <= ALL_NEW)
+        scores.probabilities[rows[sure]] = probabilities[sure]
+        scores.counts.update(words=output.words, unknown_words=output.unknown_words)
+        return rows[sure]
+
+    def _cascade(self, texts: pa.LargeStringArray, rows: np.ndarray, cut: np.ndarray, scores: Scores) -> None:
+        earlier = None
+        for stage, spec in zip(self.stages, self.manifest.stages, strict=True):
+            if not len(rows):
+                break
+            output = stage.score(texts, rows, scores.seconds)
+            logits = calibrated(output.logits, spec)
+            if earlier is None:
+                cut[rows] |= output.cut
+                scores.counts.update(words=output.words, unknown_words=output.unknown_words)
+            else:
+                logits += np.float32(spec.ngram_weight) * earlier
+                scores.counts.update(passed_on=len(rows))
+            probabilities = self.task.probabilities(logits)
+            scores.probabilities[slice(None) if len(rows) == len(texts) else rows] = probabilities
+            passed = np.zeros(len(rows), np.bool_)
+            if spec.pass_below:
+                passed = self.task.certainty(probabilities) < spec.pass_below
+            scores.status[rows[~passed & (output.novelty > ALL_NEW)]] = UNSURE
+            rows, earlier = rows[passed], output.logits[passed]
+
+    def _mark_illegible(self, texts: pa.LargeStringArray, rows: np.ndarray, scores: Scores) -> None:
+        found = rows[illegible(texts, rows)]
+        scores.counts.update(illegible_texts=len(found))
+        if len(found) and self._reads_only_chinese:
+            scores.status[found] = UNSURE
+
+    @cached_property
+    def _reads_only_chinese(self) -> bool:
+        """A model from before that rate was stored is asked whether it knows any Simplified characters."""
+        if (rate := self.manifest.rates.get("illegible_texts")) is not None:
+            return rate < OFTEN_ILLEGIBLE
+        output = self.stages[0].score(text_array(list(SIMPLIFIED)), np.arange(len(SIMPLIFIED)), Counter())
+        return bool((output.novelty < 1).mean() >= 0.3)
+
+
+def calibrated(logits: np.ndarray, fit: bundle.StageSpec | bundle.EarlyExit) -> np.ndarray:
+    scaled = logits / np.float32(fit.temperature)
+    if fit.offset:
+        scaled += np.float32(fit.offset)
+    return scaled
 
 
 def _open_runner(folder: Path, manifest: bundle.Manifest, runtime: RuntimeOptions, gpu: int) -> Runner | None:
-    if not manifest.network and not runtime.device.startswith("cuda"):
+    if not manifest.neural and not runtime.device.startswith("cuda"):
         if runtime.device == "auto":
             logger.info("Device: cpu (an n-gram model is fastest there).")
         return None
-    from cnewscls.inference.sessions import open_graph
-
-    if manifest.network:
-        graph, longest = bundle.network_graph(runtime.precision), manifest.network.max_tokens
-    else:
-        graph, longest = bundle.NGRAM_GRAPH, manifest.max_chars
-    return open_graph(folder / graph, runtime.device, runtime.precision, longest, gpu)
+    return open_last_graph(folder / manifest.stages[-1].graph(runtime.precision), manifest, runtime, gpu)
 
 
-@contextmanager
-def _timed(seconds: Counter[str], stage: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
+def open_last_graph(path: Path, manifest: bundle.Manifest, runtime: RuntimeOptions, gpu: int = 0) -> Runner:
+    from cnewscls.inference.sessions import open_graph  # an n-gram model on a CPU is spared onnxruntime
+
+    spec = manifest.stages[-1]
+    longest = getattr(spec, "max_tokens", manifest.max_chars)
+    return open_graph(path, runtime.device, runtime.precision, longest, gpu, spec.GPU_WORDS)

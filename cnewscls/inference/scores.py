@@ -7,6 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from cnewscls.task import Task
+
 STATUSES = ("ok", "unsure", "empty", "error")
 OK, UNSURE, EMPTY, ERROR = range(4)
 
@@ -15,23 +17,50 @@ _RATES = {
     "unknown_words": ("unknown_words", "words"),
     "cut_texts": ("cut_texts", "texts"),
     "network_share": ("passed_on", "gated"),
+    "illegible_texts": ("illegible_texts", "texts"),
 }
 
 
 @dataclass(frozen=True)
 class Scores:
-    probabilities: np.ndarray  # float32 [rows, labels]; NaN where the status is not OK
-    status: np.ndarray  # uint8: OK, EMPTY or ERROR
+    task: Task
+    probabilities: np.ndarray  # float32 [rows, labels]; NaN where the status is EMPTY or ERROR
+    status: np.ndarray  # uint8; UNSURE where the model knows almost nothing of the text
     counts: Counter[str]
     seconds: Counter[str]
+
+    @property
+    def scored(self) -> np.ndarray:
+        return self.status <= UNSURE
 
     @cached_property
     def best(self) -> np.ndarray:
         return self.probabilities.argmax(axis=1)
 
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        return self.probabilities[np.arange(len(self.best)), self.best]
+
+    @cached_property
+    def chosen(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the label of each label that is given: by row, and within a row the best first."""
+        if not self.task.multi_label:  # the same, without a matrix
+            rows = np.flatnonzero(self.scored)
+            return rows, self.best[rows]
+        rows, labels = np.divmod(np.flatnonzero(self.task.decide(self.probabilities)), len(self.task.labels))
+        return rows, labels[np.argsort(2.0 * rows - self.probabilities[rows, labels], kind="stable")]
+
+    def labels_by_row(self) -> list[list[str]]:
+        lists: list[list[str]] = [[] for _ in self.status]
+        for row, label in zip(*(places.tolist() for places in self.chosen), strict=True):
+            lists[row].append(self.task.labels[label])
+        return lists
+
     def status_at(self, min_confidence: float) -> np.ndarray:
-        confidence = self.probabilities[np.arange(len(self.best)), self.best].astype(np.float64)
-        return np.where(confidence < min_confidence, UNSURE, self.status)
+        low = self.confidence.astype(np.float64) < min_confidence
+        return np.where(
+            self.scored & (low | self.task.below_threshold(self.probabilities)), UNSURE, self.status
+        )
 
 
 def rates(counts: Mapping[str, int]) -> dict[str, float]:
@@ -41,12 +70,3 @@ def rates(counts: Mapping[str, int]) -> dict[str, float]:
         for name, (part, whole) in _RATES.items()
         if counts.get(whole)
     }
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    # Labels first: numpy reduces a long axis many times faster than a short one.
-    columns = np.array(logits.T, order="C")
-    columns -= columns.max(axis=0)
-    np.exp(columns, out=columns)
-    columns /= columns.sum(axis=0)
-    return columns.T

@@ -1,6 +1,7 @@
 """Opening an ONNX graph on a device, and proving that it really runs there."""
 
 import contextlib
+import importlib.util
 import io
 import logging
 import os
@@ -10,29 +11,54 @@ import onnxruntime as ort
 
 from cnewscls.errors import DeviceError, first_line
 from cnewscls.inference import cuda
-from cnewscls.inference.runners import CpuRunner, CudaRunner, Runner
+from cnewscls.inference.runners import CUDA_WORDS, CpuRunner, CudaRunner, Runner
 from cnewscls.settings.machine import ONNX_LOG_VARIABLE
 
 logger = logging.getLogger(__name__)
 
 CUDA = "CUDAExecutionProvider"
 RECURRENT_NODES = ("LSTM", "GRU", "RNN")
+# A network graph's inputs around one LSTM node, in ONNX's text syntax.
+_SMALLEST_NETWORK = """
+<ir_version: 8, opset_import: ["": 18]>
+probe (int32[rows, steps] ids, int32[rows] lengths) => (float[rows, 1] logits)
+<float[1, 4, 1] w = {1, 1, 1, 1}, float[1, 4, 1] r = {1, 1, 1, 1},
+ float[1, 8] b = {0, 0, 0, 0, 0, 0, 0, 0}, int64[1] first = {0}, int64[1] last = {2}>
+{
+    numbers = Cast<to = 1>(ids)
+    time_major = Transpose(numbers)
+    inputs = Unsqueeze(time_major, last)
+    states, final = LSTM<hidden_size = 1>(inputs, w, r, b, lengths)
+    logits = Squeeze(final, first)
+}
+"""
 
 
-def open_graph(graph: Path | bytes, device: str, precision: str, longest: int, gpu: int = 0) -> Runner:
-    """`longest` is the most ids that a row can have. `gpu` is the one to take if `device` names none."""
+def open_graph(
+    graph: Path | bytes, device: str, precision: str, longest: int, gpu: int = 0, gpu_words: int = CUDA_WORDS
+) -> Runner:
+    """`longest` is the most ids in a row, and `gpu_words` in a batch. `gpu` is for a bare `cuda`."""
     if device != "cpu" and (precision, device) != ("int8", "auto"):
         try:
-            return _open_on_cuda(graph, int(device.partition(":")[2] or gpu), longest)
+            return _open_on_cuda(graph, int(device.partition(":")[2] or gpu), longest, gpu_words)
         except DeviceError as error:
             if device != "auto":
                 raise DeviceError(
-                    f"--device {device} does not work: {error}\nPass --device cpu to go on without a card."
+                    f"--device {device} does not work: {error}\nPass --device cpu to go on without a GPU."
                 ) from error
             logger.info("Device: cpu (%s).", error)
     elif device == "auto":
         logger.info("Device: cpu (int8 has no CUDA kernel).")
     return CpuRunner(ort.InferenceSession(graph, session_options(), ["CPUExecutionProvider"]))
+
+
+def smallest_network() -> bytes:
+    """A graph on which to try a GPU where there is no model."""
+    if not importlib.util.find_spec("onnx"):
+        raise DeviceError("there is no graph to try. Point --model at an exported model, or install onnx")
+    from onnx import parser
+
+    return parser.parse_model(_SMALLEST_NETWORK).SerializeToString()
 
 
 def session_options() -> ort.SessionOptions:
@@ -60,9 +86,9 @@ def check_placement(session: ort.InferenceSession, provider: str) -> None:
                 raise DeviceError(f"onnxruntime placed the {node.op_type} node on {part.ep_name}")
 
 
-def _open_on_cuda(graph: Path | bytes, index: int, longest: int) -> Runner:
+def _open_on_cuda(graph: Path | bytes, index: int, longest: int, max_words: int) -> Runner:
     driver = cuda.find_driver()
-    cuda.check_card(driver, index, ort.cuda_version if CUDA in ort.get_available_providers() else None)
+    cuda.check_gpu(driver, index, ort.cuda_version if CUDA in ort.get_available_providers() else None)
     # TF32 would make a row's score depend on its batch beyond 1e-5.
     settings = {"device_id": index, "use_tf32": 0}
     try:
@@ -70,11 +96,11 @@ def _open_on_cuda(graph: Path | bytes, index: int, longest: int) -> Runner:
             ort.preload_dlls()
             session = ort.InferenceSession(graph, session_options(), [(CUDA, settings)], enable_fallback=0)
         check_placement(session, CUDA)
-        runner = CudaRunner(session, f"cuda:{index}")
+        runner = CudaRunner(session, f"cuda:{index}", max_words)
         runner.warm_up(longest)
     except DeviceError:
         raise
     except Exception as error:  # onnxruntime's errors share no base class
-        raise DeviceError(f"onnxruntime failed on {driver.cards[index]}: {first_line(error)}") from error
-    logger.info("Device: %s (%s).", runner.device, driver.cards[index])
+        raise DeviceError(f"onnxruntime failed on {driver.gpus[index]}: {first_line(error)}") from error
+    logger.info("Device: %s (%s).", runner.device, driver.gpus[index])
     return runner

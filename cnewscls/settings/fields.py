@@ -89,6 +89,20 @@ def stored(value: Any) -> dict[str, Any]:
     }
 
 
+def as_flags(values: Mapping[str, Any], *classes: type[Settings]) -> list[str]:
+    """These settings as they would be typed. Those that have no flag are left out."""
+    words = []
+    for field in (field for cls in classes for field in dataclasses.fields(cls) if field.metadata["flag"]):
+        value, flag = values.get(field.name), flag_name(field)
+        if isinstance(value, bool):
+            words += [flag if value else f"--no-{flag[2:]}"] * (value != field.default)
+        elif value is not None:
+            words += [
+                word for item in (value if isinstance(value, list) else [value]) for word in (flag, str(item))
+            ]
+    return words
+
+
 def reject_unknown(values: Mapping[str, Any], *classes: type[Settings]) -> None:
     known = [name for cls in classes for name in field_types(cls)]
     for name in values:

@@ -24,7 +24,7 @@ class RuntimeOptions(Settings):
         check_device(self.device)
         if self.precision == "int8" and self.device.startswith("cuda"):
             raise UsageError(
-                "int8 runs on a CPU only: CUDA has no quantised LSTM. Use fp16, or --device cpu."
+                "int8 runs on a CPU only: CUDA lacks its quantised operators. Use fp16, or --device cpu."
             )
 
 
@@ -36,3 +36,6 @@ class ColumnOptions(Settings):
     min_confidence: float = setting(0.0, "Rows below this get the status unsure.", low=0, high=1, metavar="P")
     probabilities: bool = setting(False, "Add a probability column for each label.")
     prefix: str = setting("pred_", "What the added columns' names start with.")
+    thresholds: str | None = setting(
+        None, "A threshold for each label, as `evaluate --save-thresholds` writes them.", metavar="FILE.json"
+    )

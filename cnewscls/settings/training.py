@@ -1,67 +1,124 @@
-"""What `train` takes. A setting whose default is None follows the data: see `training/defaults.py`."""
+"""What `train` takes. A setting whose default is None follows the data: see `training/recipe.py`."""
 
 import os
+import re
 import tomllib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from cnewscls.errors import UsageError
-from cnewscls.settings.fields import setting
+from cnewscls.settings.fields import Settings, setting
 from cnewscls.settings.scoring import check_device
 from cnewscls.settings.segmenting import SegmenterOptions
 
-ARCHITECTURES = ("textrnn", "textrnn-att", "textrcnn", "ngram")
+# The kind of stage that each architecture is.
+ARCHITECTURES = dict.fromkeys(("textrnn", "textrnn-att", "textrcnn"), "network") | {
+    "ngram": "ngram",
+    "encoder": "encoder",
+}
+DEFAULT_ENCODER = "google-bert/bert-base-chinese"
 BY_DATA = "  [default: follows the data]"
 
 
 @dataclass(frozen=True)
-class TrainSettings(SegmenterOptions):
+class LabelOptions(Settings):
+    """How a file's labels are read. A model remembers them."""
+
+    multi_label: bool = setting(False, "A row may have any number of labels.")
+    label_separator: str = setting("|", "What stands between a row's labels.", metavar="TEXT")
+    level_separator: str | None = setting(
+        None, "Labels have two levels, with this between them, as in 财经-股票.", metavar="TEXT"
+    )
+    sublabel_column: str | None = setting(None, "The column with the labels' second level.", metavar="NAME")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "" in (self.label_separator, self.level_separator):
+            raise UsageError("--label-separator and --level-separator cannot be empty.")
+        if self.label_separator != "|" and not self.multi_label:
+            raise UsageError("--label-separator needs --multi-label.")
+        if self.multi_label and self.levels == self.label_separator:
+            raise UsageError("--label-separator and --level-separator must differ.")
+
+    @property
+    def levels(self) -> str | None:
+        """What stands between a label's two levels, if it has two."""
+        return self.level_separator or ("-" if self.sublabel_column else None)
+
+
+@dataclass(frozen=True)
+class TrainSettings(LabelOptions, SegmenterOptions):
     train: tuple[str, ...] = setting(
-        (), "A labelled file or folder; repeatable.  [default: cnews/cnews.train.txt]", metavar="PATH"
+        (), "A labelled file or folder. Repeatable.  [default: cnews/cnews.train.txt]", metavar="PATH"
     )
     val: str | None = setting(None, "Validation data.  [default: a tenth of --train]", metavar="PATH")
     test: str | None = setting(None, "Data to score the finished model on.", metavar="PATH")
-    arch: str = setting("textrnn-att", "The model.", choices=ARCHITECTURES)
-    cascade: bool = setting(False, "Put an n-gram model first; only its unsure rows reach the network.")
-    network_share: float | None = setting(
-        None, "The most rows that a cascade may pass on, as a fraction." + BY_DATA, low=0, high=1
+    corrections: tuple[str, ...] = setting(
+        (),
+        "Labelled rows, such as a review sheet, that replace and outweigh old ones. Repeatable.",
+        metavar="PATH",
     )
-    init_from: str | None = setting(None, "Go on from this model's weights and labels.", metavar="MODEL")
-    vectors: str | None = setting(None, "Start embeddings from a word2vec text file.", metavar="FILE")
+    unlabelled: tuple[str, ...] = setting(
+        (), "Texts without labels to learn from too. Repeatable.", metavar="PATH"
+    )
+    labels: tuple[str, ...] = setting(
+        (),
+        "The classes, by name or as code=name. With --unlabelled, no labelled row is needed.",
+        metavar="A,B,C",
+    )
+    encoder: str | None = setting(
+        None,
+        "A pretrained Hugging Face encoder, which labels --unlabelled or is tuned by --arch encoder.  "
+        f"[default, where one is needed: {DEFAULT_ENCODER}]",
+        metavar="NAME_OR_DIR",
+    )
+    arch: str = setting("textrnn-att", "The kind of model.", choices=tuple(ARCHITECTURES))
+    cascade: bool = setting(False, "Put an n-gram model first, and give the network only its unsure rows.")
+    network_share: float | None = setting(
+        None, "The largest fraction of rows that a cascade may give the network." + BY_DATA, low=0, high=1
+    )
+    early_exit: bool = setting(True, "Stop reading a long text once its opening settles the label.")
+    init_from: str | None = setting(None, "Start from this model's weights and labels.", metavar="MODEL")
+    vectors: str | None = setting(None, "Start the embeddings from a word2vec text file.", metavar="FILE")
     class_weights: str = setting(
-        "none", "balanced makes each class count alike.", choices=("none", "balanced")
+        "none", "With balanced, a rare class counts as much as a common one.", choices=("none", "balanced")
     )
     clean: bool = setting(True, "Strip HTML, and fold full-width and Traditional characters.")
     seed: int = setting(0, "The same seed gives the same model on a CPU.", low=0, high=2**32 - 1)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", metavar="DEVICE")
 
     cell: str = setting("lstm", "The recurrent cell.", choices=("lstm", "gru", "rnn"))
-    layers: int = setting(1, "Recurrent layers.", low=1)
-    embedding_dim: int | None = setting(None, "Embedding size.  [default: 64, or that of --vectors]", low=1)
+    layers: int = setting(1, "The number of recurrent layers.", low=1)
+    embedding_dim: int | None = setting(
+        None, "The embedding size.  [default: 64, or that of --vectors]", low=1
+    )
     hidden_size: int | None = setting(
-        None, "State size of each direction.  [default: 64; 32 in a cascade]", low=1
+        None, "The state size of each direction.  [default: 64; 32 in a cascade]", low=1
     )
-    projection: int = setting(0, "TextRCNN: project to this size, with tanh; 0 for ReLU alone.", low=0)
+    projection: int = setting(0, "For TextRCNN: project to this size, with tanh. 0 is ReLU alone.", low=0)
     dropout: float | None = setting(
-        None, "On embeddings, between layers and after pooling." + BY_DATA, low=0, high=0.99
+        None, "Dropout on embeddings, between layers and after pooling." + BY_DATA, low=0, high=0.99
     )
-    vocab_size: int = setting(50_000, "The most words to know.", low=1)
-    min_count: int | None = setting(None, "Know only words seen this often." + BY_DATA, low=1)
-    max_chars: int | None = setting(None, "Characters read of a text.  [default: 800; ngram: 10000]", low=1)
-    max_tokens: int | None = setting(None, "Words that a network reads of those.  [default: all]", low=1)
+    vocab_size: int = setting(50_000, "The largest vocabulary.", low=1)
+    min_count: int | None = setting(None, "Keep only the words that are seen this often." + BY_DATA, low=1)
+    max_chars: int | None = setting(
+        None, "How many characters of a text are read.  [default: 800; ngram: 10000; encoder: 128]", low=1
+    )
+    max_tokens: int | None = setting(None, "How many of their words a network reads.  [default: all]", low=1)
     window: int | None = setting(
-        None, "Train on random runs of this many words; 0 for whole texts." + BY_DATA, low=0
+        None, "Train on random spans of this many words. 0 is whole texts." + BY_DATA, low=0
     )
     epochs: int | None = setting(None, "Passes over the training rows." + BY_DATA, low=1)
     patience: int | None = setting(
         None, "Stop after this many epochs with no gain.  [default: half the epochs]", low=1
     )
-    batch_size: int | None = setting(None, "Rows a step." + BY_DATA, low=1)
+    batch_size: int | None = setting(None, "Rows in each step." + BY_DATA, low=1)
     learning_rate: float | None = setting(
-        None, "The peak rate.  [default: 0.01; 0.002 with --init-from]", low=0
+        None, "The peak learning rate.  [default: 0.01; 0.002 with --init-from; encoder: 8e-5]", low=0
     )
     warmup_steps: int | None = setting(None, "Steps of linear warm-up.  [default: 3% of all]", low=0)
-    clip_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for no clipping.", low=0)
+    clip_norm: float = setting(1.0, "Clip the gradient to this norm. 0 turns clipping off.", low=0)
 
     weight_decay: float = setting(0.01, "AdamW's decay; embeddings have none.", low=0, flag=False)
     tail_share: float = setting(
@@ -76,6 +133,10 @@ class TrainSettings(SegmenterOptions):
     ngram_bits: int | None = setting(None, "There are 2**bits hash buckets.", low=8, high=24, flag=False)
     ngram_lead: int | None = setting(None, "The first characters count again, apart.", low=0, flag=False)
     ngram_cost: float | None = setting(None, "The SVM's C.", low=1e-6, flag=False)
+    encoder_tokens: int | None = setting(None, "The most tokens that fine-tuning reads.", low=1, flag=False)
+    teacher_tokens: int | None = setting(
+        None, "The most tokens of the crawl that are encoded.", low=1, flag=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,17 +149,71 @@ class TrainSettings(SegmenterOptions):
             raise UsageError("--projection needs --arch textrcnn.")
         if self.network_share is not None and not self.cascade:
             raise UsageError("--network-share needs --cascade.")
-        if self.vectors and (self.arch == "ngram" or self.init_from):
-            raise UsageError("--vectors starts a new network: it cannot go with --arch ngram or --init-from.")
+        if self.vectors and (self.stages[-1] != "network" or self.init_from):
+            raise UsageError(
+                "--vectors starts a new recurrent network: it cannot go with --arch ngram, --arch encoder "
+                "or --init-from."
+            )
+        if self.encoder and not self.unlabelled and self.arch != "encoder":
+            raise UsageError(
+                "--encoder teaches by labelling a crawl: name one with --unlabelled. "
+                "To fine-tune and serve the encoder itself, pass --arch encoder."
+            )
+        if self.label_names and self.from_names and not self.unlabelled:
+            raise UsageError(
+                "--labels needs texts to learn from: pass --unlabelled with a crawl, or --train."
+            )
+        if self.from_names and self.multi_label:
+            raise UsageError(
+                "Names alone cannot show how many labels a row has: --multi-label needs --train."
+            )
 
     @property
-    def has_network(self) -> bool:
-        return self.arch != "ngram"
+    def stages(self) -> tuple[str, ...]:
+        """The kinds of the finished model's stages."""
+        return ("ngram",) * self.cascade + (ARCHITECTURES[self.arch],)
 
     @property
-    def has_gate(self) -> bool:
-        """Whether the finished model has an n-gram stage."""
-        return self.cascade or self.arch == "ngram"
+    def inputs(self) -> list[str | None]:
+        return [
+            *self.train,
+            *self.corrections,
+            *self.unlabelled,
+            self.val,
+            self.test,
+            self.vectors,
+            self.user_dict,
+        ]
+
+    @property
+    def from_names(self) -> bool:
+        """Whether no row has a label."""
+        return bool(self.labels) and not (self.train or self.corrections)
+
+    @property
+    def encoder_name(self) -> str:
+        return self.encoder or DEFAULT_ENCODER
+
+    @property
+    def taught_by_encoder(self) -> bool:
+        return bool(self.unlabelled) and (bool(self.encoder) or self.from_names or self.arch == "encoder")
+
+    @cached_property
+    def label_names(self) -> dict[str, str]:
+        """What each of --labels means: the name after its `=`, or else itself."""
+        names: dict[str, str] = {}
+        for item in (item for given in self.labels for item in re.split("[,，]", given)):
+            label, equals, name = map(str.strip, item.partition("="))
+            if not label or (equals and not name):
+                raise UsageError(f"--labels has an empty name in {','.join(self.labels)!r}.")
+            if repeated := {label, name} & {*names, *names.values()}:
+                raise UsageError(
+                    f"--labels names {repeated.pop()!r} twice. Give each class one name of its own."
+                )
+            names[label] = name or label
+        if len(names) == 1 and not self.multi_label:
+            raise UsageError("--labels needs two classes or more, with commas between them.")
+        return names
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:

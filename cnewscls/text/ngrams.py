@@ -1,12 +1,13 @@
 """Hashed characters and character pairs, and a linear model over them.
 
 A text's n-grams fall into 2**bits buckets. A bucket hit `count` times has the value
-(1 + ln count) * salience, and the values are scaled to unit length. The model's table has one int16 row
-a bucket, padded to a multiple of LANES so that a row is one vector load and never crosses a cache line:
+(1 + ln count) * importance, which is a feature weight like idf, and the values are scaled to unit length.
+The model's table has one int16 row a bucket, padded to a multiple of LANES so that a row is one vector load
+and never crosses a cache line:
 
-    | salience | weight of label 0 | weight of label 1 | ... | 0 ... |
+    | importance | weight of label 0 | weight of label 1 | ... | 0 ... |
 
-A salience is odd if the bucket counts as unknown: no training text hit it or, in a crowded table, few did.
+An importance is odd if the bucket counts as unknown: no training text hit it or, in a crowded table, few did.
 """
 
 from dataclasses import dataclass
@@ -37,10 +38,18 @@ class NgramModel:
     scale: float  # of the table's weights
     bias: np.ndarray
 
-    def score(self, texts: pa.LargeStringArray) -> tuple[np.ndarray, int, int]:
-        """Each text's scores; the number of n-grams read, and of those unseen in training."""
-        sums, read, unseen = _score(*buffers(texts), *self.hashing, frozen(self.table))
-        return sums[:, 1 : len(self.bias) + 1] * np.float32(self.scale) + self.bias, read, unseen
+    def score(self, texts: pa.LargeStringArray, rows: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+        """For each of these rows, or of all: its scores, its number of n-grams, and how many are unknown."""
+        rows = np.arange(len(texts)) if rows is None else rows
+        scores, read, unseen = _score(
+            *buffers(texts),
+            frozen(rows),
+            *self.hashing,
+            frozen(self.table),
+            np.float32(self.scale),
+            self.bias,
+        )
+        return scores, read, unseen
 
 
 def table_width(labels: int) -> int:
@@ -90,30 +99,38 @@ def _count(bucket: np.uint64, counts: np.ndarray, hit: np.ndarray, size: int) ->
 
 @kernel
 def _score(
-    data: np.ndarray, offsets: np.ndarray, bits: int, lead: int, table: np.ndarray
-) -> tuple[np.ndarray, int, int]:
+    data: np.ndarray,
+    offsets: np.ndarray,
+    rows: np.ndarray,
+    bits: int,
+    lead: int,
+    table: np.ndarray,
+    scale: np.float32,
+    bias: np.ndarray,
+) -> tuple[np.ndarray, ...]:
     width = table.shape[1]
-    sums = np.zeros((len(offsets) - 1, width), np.float32)
+    scores, sums = np.empty((len(rows), len(bias)), np.float32), np.empty(width, np.float32)
+    read, unseen = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
     counts, hit = scratch(offsets, bits)
-    read = unseen = 0
-    for row in range(len(offsets) - 1):
+    for at, row in enumerate(rows):
         size = count_ngrams(data[offsets[row] : offsets[row + 1]], bits, lead, counts, hit)
         for place in range(min(size, AHEAD)):
             prefetch(table, hit[place] * width)
-        squares = np.float32(0)
+        sums[:] = 0
+        squares, unknown = np.float32(0), 0
         for place in range(size):
             prefetch(table, hit[np.uint64(place + AHEAD)] * width)
             bucket = hit[place]
-            salience = table[bucket, 0]
-            value = TERM_WEIGHT[counts[bucket]] * np.float32(salience)
+            importance = table[bucket, 0]
+            value = TERM_WEIGHT[counts[bucket]] * np.float32(importance)
             counts[bucket] = 0
             squares += value * value
-            unseen += salience & 1
-            add_scaled(sums, row * width, table, bucket * width, value, width)
-        read += size
-        for column in range(width):
-            sums[row, column] /= max(np.sqrt(squares), np.float32(1))
-    return sums, read, unseen
+            unknown += importance & 1
+            add_scaled(sums, 0, table, bucket * width, value, width)
+        read[at], unseen[at], length = size, unknown, max(np.sqrt(squares), np.float32(1))
+        for label in range(len(bias)):
+            scores[at, label] = sums[label + 1] / length * scale + bias[label]
+    return scores, read, unseen
 
 
 @kernel

@@ -28,6 +28,14 @@ class Ids(NamedTuple):
         lengths = self.offsets[rows + 1] - starts
         return pad(self.values, starts, lengths), lengths.astype(np.int32)
 
+    def feed(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """These rows as a graph's inputs."""
+        return dict(zip(("ids", "lengths"), self.padded(rows), strict=True))
+
+    def share_of(self, token: int) -> np.ndarray:
+        """Within each row. No row may be empty."""
+        return np.add.reduceat(self.values == token, self.offsets[:-1], dtype=np.int32) / self.lengths
+
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
@@ -36,6 +44,16 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 def concatenate(parts: Sequence[Ids]) -> Ids:
     lengths = np.concatenate([part.lengths for part in parts])
     return Ids(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+
+
+def text_array(texts: Sequence[str]) -> pa.LargeStringArray:
+    return joined([text.encode() for text in texts])
+
+
+def joined(rows: Sequence[bytes]) -> pa.LargeStringArray:
+    """Not `pa.array`, which imports pandas, and leaves a UTF-8 copy attached to each string."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return from_buffers(np.frombuffer(b"".join(rows), np.uint8), offsets_of(lengths))
 
 
 def excerpts(

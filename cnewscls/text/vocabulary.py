@@ -1,6 +1,7 @@
 """Words to ids, and back."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -8,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.text.jit import inline, kernel
-from cnewscls.text.rows import Ids
+from cnewscls.text.rows import Ids, excerpts
 from cnewscls.text.utf8 import decode, from_buffers, frozen
-from cnewscls.text.words import Words
+from cnewscls.text.words import Segmenter, Words
 
 FILE = "vocabulary.txt"
 UNKNOWN = 1
@@ -61,9 +62,27 @@ class Vocabulary:
         values, offsets, cut, read, unknown = _encode(*words, self._index, max_tokens, split_unknown)
         return Encoded(Ids(values, offsets), cut, read, unknown)
 
-    def spell(self, ids: np.ndarray) -> pa.LargeStringArray:
+    def decode(self, ids: np.ndarray) -> pa.LargeStringArray:
         """The text of each row of a padded matrix, with a space for each unknown word."""
-        return from_buffers(*_spell(frozen(ids), self._lines, self._starts, self._ends))
+        return from_buffers(*_decode(frozen(ids), self._lines, self._starts, self._ends))
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """The one way from cleaned text to a recurrent network's ids, for training and serving alike."""
+
+    segmenter: Segmenter
+    vocabulary: Vocabulary
+    head_chars: int
+    tail_chars: int
+    max_tokens: int
+    split_unknown: bool
+
+    def __call__(self, texts: pa.LargeStringArray, rows: np.ndarray) -> Encoded:
+        """Cut these rows to the character limit, segment them, and cut them to the token limit."""
+        texts, cut = excerpts(texts, rows, self.head_chars, self.tail_chars)
+        encoded = self.vocabulary.encode(self.segmenter.segment(texts), self.max_tokens, self.split_unknown)
+        return encoded._replace(cut=encoded.cut | cut)
 
 
 @inline
@@ -136,7 +155,7 @@ def _encode(
 
 
 @kernel
-def _spell(
+def _decode(
     ids: np.ndarray, lines: np.ndarray, starts: np.ndarray, ends: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     out = np.empty((ends[ids.ravel()] - starts[ids.ravel()]).sum(), np.uint8)

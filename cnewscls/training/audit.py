@@ -6,15 +6,19 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import InputError, without_secrets
+from cnewscls.evaluation.metrics import gold_labels, named
 from cnewscls.formats.atomic import check_writes, open_output, side_inputs
-from cnewscls.formats.labelled import read_labelled
+from cnewscls.formats.labelled import LabelRules, read_labelled
 from cnewscls.formats.writer import open_writer, output_format
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
+from cnewscls.settings.training import LabelOptions, TrainSettings
+from cnewscls.task import MultiLabelTask, Task
 from cnewscls.text.cleaning import Cleaner
 from cnewscls.text.utf8 import buffers
-from cnewscls.training.defaults import TEXT_CHARS
-from cnewscls.training.ngram import out_of_fold
+from cnewscls.training.corpus import Corpus
+from cnewscls.training.recipe import TEXT_CHARS, make_recipe
+from cnewscls.training.svm import Problem
 
 logger = logging.getLogger(__name__)
 
@@ -31,22 +35,28 @@ ROWS_A_WRITE = 4096
 
 
 def audit(
-    data: str, out: str, reading: ReadOptions, *, overwrite: bool = False, progress: Progress = silent
+    data: str,
+    out: str,
+    reading: ReadOptions,
+    labels: LabelOptions,
+    *,
+    overwrite: bool = False,
+    progress: Progress = silent,
 ) -> None:
     """Write every row of `data` to `out`, worst first. Rows with no text to score come last."""
     format = output_format(out)
     check_writes([("the output", out)], [("the input", data), *side_inputs(data, reading)])
     with open_output(out, overwrite=overwrite) as sink:
-        rows = _read(data, reading, progress)
+        rows = _read(data, reading, labels, progress)
         progress(f"Scoring {len(rows):,} rows out of fold", None)
-        suggested, scores = _judge(data, rows)
+        given, suggested, scores = _judge(data, rows, labels)
         order = np.argsort(-scores, kind="stable")
         files = ["file"] if "file" in rows.schema.names else []
         schema = pa.schema([*map(rows.schema.field, files), *SCHEMA])
         with open_writer(sink, out, schema, format=format, spreadsheet_safe=True) as writer:
             for part in np.split(order, range(ROWS_A_WRITE, len(order), ROWS_A_WRITE)):
                 taken, score = rows.take(part), pa.array(scores[part].round(4), from_pandas=True)
-                columns = [taken["row"], taken["label"], suggested[part], score, taken["text"]]
+                columns = [taken["row"], given[part], suggested[part], score, taken["text"]]
                 writer.write(pa.record_batch([*taken.select(files).columns, *columns], schema=schema))
     doubted = np.count_nonzero(scores > 0)
     logger.info(
@@ -55,9 +65,10 @@ def audit(
     )
 
 
-def _read(data: str, reading: ReadOptions, progress: Progress) -> pa.RecordBatch:
+def _read(data: str, reading: ReadOptions, labels: LabelOptions, progress: Progress) -> pa.RecordBatch:
     batches = []
-    with read_labelled(data, reading) as source:
+    rules = LabelRules(labels.multi_label, labels.label_separator, labels.levels, labels.sublabel_column)
+    with read_labelled(data, reading, rules=rules) as source:
         for batch in source.batches():
             batches.append(batch)
             progress(f"Reading {data}", None)
@@ -66,22 +77,27 @@ def _read(data: str, reading: ReadOptions, progress: Progress) -> pa.RecordBatch
     return pa.concat_batches(batches)
 
 
-def _judge(data: str, rows: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's best label, and by how much the best other label beats its own; None and NaN if unscored."""
-    texts = Cleaner.create(clean=True)(rows["text"], TEXT_CHARS).texts
-    usable = np.flatnonzero(np.diff(buffers(texts)[1]))
-    if len(usable) < len(rows):
-        texts = texts.take(usable)
-    labels, targets = np.unique(rows["label"].to_numpy(zero_copy_only=False)[usable], return_inverse=True)
-    _check_labels(data, len(labels), len(usable))
-    logits = out_of_fold(texts, targets, len(labels), seed=0)
+def _judge(
+    data: str, rows: pa.RecordBatch, options: LabelOptions
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's own labels, its best ones, and how much better those fit; None and NaN if unscored."""
+    texts, gold = Cleaner.create(clean=True)(rows["text"], TEXT_CHARS).texts, gold_labels(rows["label"])
+    usable = np.diff(buffers(texts)[1]) > 0
+    corpus = Corpus.of(texts, gold).without(~usable)
+    labels = tuple(sorted({name for names in set(corpus.labels) for name in names}))
+    _check_labels(data, len(labels) + options.multi_label, len(corpus))
+    task = MultiLabelTask(labels, allows_none=() in set(gold)) if options.multi_label else Task(labels)
+    targets, recipe = (
+        task.encode(corpus.labels),
+        make_recipe(TrainSettings(arch="ngram", multi_label=task.multi_label), corpus, len(labels)),
+    )
+    problem = Problem.of(corpus.texts, targets, corpus.weights, recipe, seed=0)
+    logits = problem.out_of_fold(np.arange(len(corpus)), corpus.digests)
     suggested, scores = np.full(len(rows), None), np.full(len(rows), np.nan)
-    suggested[usable] = labels[logits.argmax(axis=1)]
-    own = (np.arange(len(usable)), targets)
-    given = logits[own]
-    logits[own] = -np.inf
-    scores[usable] = logits.max(axis=1) - given
-    return suggested, scores
+    join = np.vectorize(options.label_separator.join, [object])
+    suggested[usable] = join(named(labels, task.decide(task.probabilities(logits))))
+    scores[usable] = task.doubt(logits, targets)
+    return join(gold), suggested, scores
 
 
 def _check_labels(data: str, labels: int, rows: int) -> None:

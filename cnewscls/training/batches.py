@@ -18,20 +18,20 @@ class Batch(NamedTuple):
     rows: np.ndarray
     ids: np.ndarray
     lengths: np.ndarray
-    wanted: np.ndarray  # a probability for each label
+    soft_targets: np.ndarray  # a probability for each label
 
 
 @dataclass(frozen=True)
 class Batches:
     ids: Ids
     targets: np.ndarray
-    labels: int
+    weights: np.ndarray
     size: int
-    window: int
-    word_dropout: float
-    distill: float
-    teacher: Callable[[np.ndarray], np.ndarray] | None  # padded ids to probabilities
     seed: int
+    window: int = 0
+    word_dropout: float = 0
+    distill: float = 0
+    teacher: Callable[[np.ndarray], np.ndarray] | None = None  # padded ids to probabilities
 
     def __len__(self) -> int:
         return math.ceil(len(self.targets) / self.size)
@@ -53,8 +53,7 @@ class Batches:
         place = np.clip((random.random(len(rows)) - END_SHARE) / (1 - 2 * END_SHARE), 0, 1)
         ids = pad(self.ids.values, starts + np.rint(place * room).astype(np.int64), lengths).astype(np.int32)
         ids[(random.random(ids.shape) < self.word_dropout) & (ids != PAD)] = UNKNOWN
-        wanted = np.zeros((len(rows), self.labels), np.float32)
-        wanted[np.arange(len(rows)), self.targets[rows]] = 1
+        soft = self.targets[rows].astype(np.float32)
         if self.teacher:
-            wanted += np.float32(self.distill) * (self.teacher(ids) - wanted)
-        return Batch(rows, ids, lengths, wanted)
+            soft += np.float32(self.distill) * (self.teacher(ids) - soft)
+        return Batch(rows, ids, lengths, soft)

@@ -1,81 +1,134 @@
-"""Turning scores into probabilities, and fitting a cascade's gate and mix."""
+"""What is fitted on held-out rows: probabilities, a cascade's mix, when to stop reading, and thresholds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from cnewscls.inference.scores import softmax
+from cnewscls.task import MultiLabelTask, Task
 
 WEIGHT_RANGE = (1e-3, 50.0)
+EARLY_CHANGES = 0.001  # the share of answers that an early exit may change
+EARLY_CERTAINTY = 0.9  # the least that it needs
+THRESHOLDS = np.arange(0.1, 0.901, 0.025)
+OWN_THRESHOLD_ROWS = 50  # a label with fewer validation rows has the shared threshold
+
+
+class Mix(NamedTuple):
+    """The calibrated logits are the stages' logits times their `weights`, plus the `offset`."""
+
+    weights: list[float]
+    offset: float
+
+    def __call__(self, *stages: np.ndarray) -> np.ndarray:
+        return sum(weight * logits for weight, logits in zip(self.weights, stages, strict=True)) + self.offset  # type: ignore[return-value]
+
+    @property
+    def temperature(self) -> float:
+        return 1 / self.weights[-1]
 
 
 @dataclass(frozen=True)
 class Cascade:
     pass_below: float
-    ngram_weight: float
-    network_weight: float
+    mix: Mix
     report: dict[str, float]
 
 
-def fit_weights(stages: list[np.ndarray], targets: np.ndarray) -> list[float]:
-    """The weights whose sum of the stages' scores has the least log loss. Targets below 0 are left out.
+def fit_mix(task: Task, stages: Sequence[np.ndarray], targets: np.ndarray) -> Mix:
+    """The mix with the least log loss. The targets may be probabilities.
 
-    As in Platt scaling the targets are softened by one row's worth, or a set with no errors would make
-    every answer certain.
+    As in Platt scaling they are softened by one row's worth, or a set with no errors would make every
+    answer certain.
     """
-    scores = np.stack(stages)[:, targets >= 0].astype(np.float64)
+    known = task.learnable(targets)
+    scores = np.stack(stages)[:, known].astype(np.float64)
     _, rows, labels = scores.shape
     doubt = 1 / (rows + 2)
-    wanted = np.eye(labels)[targets[targets >= 0]] * (1 - doubt) + doubt / labels
+    soft = targets[known] * (1 - doubt) + doubt / (labels + task.allows_none)
 
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = log_softmax(np.tensordot(weights, scores, 1), axis=1)
-        return -(wanted * logs).sum() / rows, np.tensordot(scores, np.exp(logs) - wanted, 2) / rows
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = np.tensordot(values[:-1], scores, 1) + values[-1]
+        if task.multi_label:
+            spent = np.logaddexp(0, logits).sum(axis=1).clip(1e-300)
+            total = (spent + (0 if task.allows_none else np.log(-np.expm1(-spent)))).sum() - (
+                soft * logits
+            ).sum()
+        else:
+            total = -(soft * log_softmax(logits, axis=1)).sum()
+        errors = task.probabilities(logits) - soft
+        return total / max(rows, 1), np.append(np.tensordot(scores, errors, 2), errors.sum()) / max(rows, 1)
 
-    return minimize(loss, np.ones(len(stages)), jac=True, bounds=[WEIGHT_RANGE] * len(stages)).x.tolist()
-
-
-def fit_temperature(scores: np.ndarray, targets: np.ndarray) -> float:
-    return 1 / fit_weights([scores], targets)[0]
+    bounds = [WEIGHT_RANGE] * len(stages) + [(-30, 30) if task.multi_label else (0, 0)]
+    *weights, offset = minimize(loss, [1.0] * len(stages) + [0.0], jac=True, bounds=bounds).x.tolist()
+    return Mix(weights, offset)
 
 
 def fit_cascade(
-    ngram: np.ndarray,
-    network: np.ndarray,
+    task: Task,
+    first: np.ndarray,
+    second: np.ndarray,
     targets: np.ndarray,
-    temperature: float,
-    spare: np.ndarray,
+    spare: np.ndarray | None,
     budget: float,
 ) -> Cascade:
-    """Both stages' scores are for the same held-out rows; `spare` are out-of-fold n-gram scores for others.
+    """The logits of both stages are for the same held-out rows, the first's calibrated; `spare` for others.
 
-    The gate passes on as many rows as the budget allows in both sets, or none if the network then mends no
-    more rows than it spoils. The mix is fitted on a wider band than the gate's, which may hold few rows.
+    The first stage passes on as many rows as the budget allows in both sets, or none if the second then
+    fixes no more rows than it breaks. The mix is fitted on a wider band than that, which may hold few rows.
     """
-    confidence, spare_confidence = (softmax(scores / temperature).max(axis=1) for scores in (ngram, spare))
-    pass_below = min(_threshold(confidence, budget), _threshold(spare_confidence, budget))
-    band = confidence <= np.quantile(confidence, min(1, max(2 * budget, 300 / len(targets))))
-    weights = fit_weights([ngram[band], network[band]], targets[band])
-    passed = confidence < pass_below
-    before = ngram.argmax(axis=1) == targets
-    after = np.where(passed, (weights[0] * ngram + weights[1] * network).argmax(axis=1) == targets, before)
+    certainty = task.certainty(task.probabilities(first))
+    pass_below = _lowest_share(certainty, budget)
+    if spare is not None:
+        pass_below = min(pass_below, _lowest_share(task.certainty(task.probabilities(spare)), budget))
+    band = certainty <= np.quantile(certainty, min(1, max(2 * budget, 300 / len(targets))))
+    mix = fit_mix(task, [first[band], second[band]], targets[band])
+    if targets.dtype != np.bool_:
+        targets = task.decide(targets)
+    passed, before = certainty < pass_below, task.right(first, targets)
+    after = np.where(passed, task.right(mix(first, second), targets), before)
     helps = after.sum() > before.sum()
     report = {
         "rows": len(targets),
         "ngram_accuracy": before.mean(),
-        "network_accuracy": (network.argmax(axis=1) == targets).mean(),
+        "network_accuracy": task.right(second, targets).mean(),
         "cascade_accuracy": (after if helps else before).mean(),
         "network_share": passed.mean() * helps,
         "mended": (after & ~before).sum(),
         "spoiled": (before & ~after).sum(),
     }
-    return Cascade(
-        pass_below if helps else 0.0, weights[0], weights[1], {k: float(v) for k, v in report.items()}
-    )
+    return Cascade(pass_below if helps else 0.0, mix, {name: float(value) for name, value in report.items()})
 
 
-def _threshold(confidence: np.ndarray, budget: float) -> float:
-    """The highest confidence that no more than `budget` of the rows are below."""
-    return float(np.append(np.sort(confidence), 2.0)[int(budget * len(confidence))])
+def early_exit_threshold(task: Task, early: np.ndarray, whole: np.ndarray, rows: int) -> float:
+    """The least certainty at which the `early` probabilities change almost no answer among `rows` rows."""
+    changed = np.sort(task.certainty(early)[(task.decide(early) != task.decide(whole)).any(axis=1)])[::-1]
+    allowed = int(EARLY_CHANGES * rows)
+    return max(EARLY_CERTAINTY, float(np.nextafter(changed[allowed], 2)) if len(changed) > allowed else 0)
+
+
+def fit_thresholds(task: MultiLabelTask, probabilities: np.ndarray, targets: np.ndarray) -> list[float]:
+    """Those of the best F1. A label's own is drawn towards the shared one, the more the fewer its rows."""
+    bare = MultiLabelTask(task.labels, thresholds=(1.0,) * len(task.labels), allows_none=task.allows_none)
+    always = bare.decide(probabilities)
+    chosen = (always | (probabilities >= threshold) for threshold in THRESHOLDS)
+    right, given = np.array([((one & targets).sum(axis=0), one.sum(axis=0)) for one in chosen]).swapaxes(0, 1)
+    rows = targets.sum(axis=0)
+    shared = _best_threshold(2 * right.sum(axis=1) / np.maximum(given.sum(axis=1) + rows.sum(), 1))
+    own = np.array([_best_threshold(f1) for f1 in (2 * right / np.maximum(given + rows, 1)).T])
+    trust = np.where(rows >= OWN_THRESHOLD_ROWS, rows / (rows + 2 * OWN_THRESHOLD_ROWS), 0)
+    return (shared + trust * (own - shared)).round(4).tolist()
+
+
+def _best_threshold(f1: np.ndarray) -> float:
+    """Neighbours are averaged, since the curve is noisy, and a tie goes to the one nearest a half."""
+    smooth = np.convolve(np.pad(f1, 2, mode="edge"), np.ones(5) / 5, "valid")
+    return float(THRESHOLDS[np.argmax(smooth - 1e-6 * np.abs(THRESHOLDS - 0.5))])
+
+
+def _lowest_share(certainty: np.ndarray, budget: float) -> float:
+    """The highest certainty that no more than `budget` of the rows are below."""
+    return float(np.append(np.sort(certainty), 2.0)[int(budget * len(certainty))])

@@ -11,7 +11,6 @@ from sklearn.utils.extmath import randomized_svd
 from cnewscls.errors import InputError
 from cnewscls.formats.streams import Stream, Text, detect_encoding
 from cnewscls.settings.reading import ReadOptions
-from cnewscls.text.ngrams import NgramModel, term_weights
 from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.text.vocabulary import UNKNOWN, Vocabulary
 
@@ -34,13 +33,8 @@ def topic_vectors(ids: Ids, words: int, size: int, seed: int) -> np.ndarray:
     return _spread(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
 
 
-def label_vectors(teacher: NgramModel, vocabulary: Vocabulary) -> np.ndarray:
-    """What each word adds to the n-gram model's scores, before a text's length divides them."""
-    words = vocabulary.spell(np.arange(len(vocabulary), dtype=np.int32)[:, None])
-    buckets, weights = term_weights(words, teacher.hashing._replace(lead=0))
-    values = (weights.values * teacher.table[buckets.values, 0], buckets.values, buckets.offsets)
-    matrix = sparse.csr_array(values, (len(words), len(teacher.table)))
-    scores = matrix @ teacher.table[:, 1 : 1 + len(teacher.bias)]
+def label_vectors(scores: np.ndarray) -> np.ndarray:
+    """From what each word adds to the teacher's scores."""
     return LABEL_EMPHASIS * _spread(scores - scores.mean(axis=1, keepdims=True))
 
 

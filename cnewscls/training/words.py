@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.settings.machine import usable_cores
-from cnewscls.text.encoder import TextEncoder
 from cnewscls.text.rows import Ids, concatenate, excerpts
 from cnewscls.text.segmenters import spaced
-from cnewscls.text.vocabulary import Vocabulary
+from cnewscls.text.vocabulary import Tokenizer, Vocabulary
 from cnewscls.text.words import Segmenter
 
 ROWS_A_TASK = 2000
@@ -48,12 +47,12 @@ def choose_vocabulary(
     return Vocabulary.of([*known, *_most_frequent(counts, size, min_count)])
 
 
-def encode_rows(encoder: TextEncoder, texts: pa.LargeStringArray, rows: np.ndarray) -> Ids:
+def encode_rows(tokenizer: Tokenizer, texts: pa.LargeStringArray, rows: np.ndarray) -> Ids:
     """In the narrowest integers that hold the ids, which halves a large corpus."""
-    kind = np.uint16 if len(encoder.vocabulary) <= 1 << 16 else np.int32
+    kind = np.uint16 if len(tokenizer.vocabulary) <= 1 << 16 else np.int32
 
     def encode(part: np.ndarray) -> Ids:
-        ids = encoder(texts, part).ids
+        ids = tokenizer(texts, part).ids
         return ids._replace(values=ids.values.astype(kind))
 
     return concatenate(list(_in_parts(encode, rows)))

@@ -1,19 +1,28 @@
-"""Where a training run keeps its work. The model beside it stays whole until the new one is finished."""
+"""Where a training run keeps its work. The model beside it stays whole until the new one is finished.
+
+Only files that cnewscls writes are ever replaced or deleted. Any other file stays where it is.
+"""
 
 import json
 import logging
-import shutil
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from cnewscls import bundle
-from cnewscls.errors import ModelError, UsageError
-from cnewscls.formats.atomic import replacing
+from cnewscls.errors import ModelError, UsageError, without_secrets
+from cnewscls.formats.atomic import check_writes, replacing, sync
 
-PARTS = (bundle.SERVING, bundle.TRAINING)
+RUN_VERSION = 2  # a run of version 1 let equal texts cross the validation split, and rehearsed no rows
 FREE_TO_CHANGE = {"device", "test"}
+LOG = f"{bundle.TRAINING}/train.log"
+EVENTS = f"{bundle.TRAINING}/tensorboard/events.out.tfevents.*"
+FOLDING = f"{bundle.SERVING}/folding.npy"
+RECORDS = (LOG, EVENTS, bundle.VALIDATION, bundle.REHEARSAL, bundle.TRAINING_STATE)
+WRITTEN = (*RECORDS, FOLDING, *(name for spec in bundle.STAGES.values() for name in spec.FILES))
+FOLDERS = (f"{bundle.TRAINING}/tensorboard", bundle.TRAINING, bundle.SEGMENTER, bundle.SERVING, ".")
 
 
 class Workspace:
@@ -21,6 +30,7 @@ class Workspace:
         self.model = model
         self.folder = model / "unfinished"
         self._run = self.folder / "run.json"
+        self._replaced = self.folder / "replaced.json"  # the old manifest, while the new model is moved in
 
     @property
     def has_model(self) -> bool:
@@ -35,9 +45,15 @@ class Workspace:
         """Whether only moving the new model into place is left."""
         return (self.folder / bundle.MANIFEST).exists()
 
+    @property
+    def version(self) -> int:
+        return _json(self._run).get("version", 1)
+
     def check(self, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
             raise UsageError("Pass --resume or --overwrite, not both.")
+        if foreign := next(self._in_the_way(), None):
+            raise ModelError(f"{foreign} exists and is not part of a model. Pass another --model.")
         has_work = self.ready or (self.folder / bundle.TRAINING_STATE).exists()
         if has_work and not (resume or overwrite):
             raise ModelError(
@@ -45,45 +61,38 @@ class Workspace:
             )
         if self.has_model and not (resume or overwrite):
             raise ModelError(f"{self.model} already holds a model. Pass --overwrite, or another --model.")
-        if not (self.has_model or self.interrupted):
-            for name in PARTS:
-                if (self.model / name).exists():
-                    raise ModelError(
-                        f"{self.model / name} exists and is not part of a model. Pass another --model."
-                    )
+
+    def check_inputs(self, paths: Iterable[str | None]) -> None:
+        own = [path for folder in (self.model, self.folder) for path in _found(folder, WRITTEN)]
+        check_writes([("a file of the model", path) for path in own], [("an input", path) for path in paths])
 
     def resumed(self, given: dict[str, Any]) -> dict[str, Any]:
         """The settings that the interrupted run was given, so that a bare --resume is enough."""
-        return json.loads(self._run.read_bytes())["given"] | given
+        return _json(self._run)["given"] | given
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         created = not self.model.exists()
-        self.model.mkdir(parents=True, exist_ok=True)
-        with bundle.locked(self.model):
-            try:
+        try:
+            with bundle.locked(self.model):
                 yield
-            finally:
-                if created and not (self.has_model or self.interrupted):
-                    shutil.rmtree(self.model, ignore_errors=True)
+        finally:
+            if created:
+                with suppress(OSError):
+                    self.model.rmdir()  # if the run left nothing
 
     def begin(self, given: dict[str, Any], settings: dict[str, Any], data: str, resume: bool) -> None:
-        run = json.loads(json.dumps({"given": given, "settings": settings, "data": data}, default=str))
+        run = storable({"version": RUN_VERSION, "given": given, "settings": settings, "data": data})
         if resume and self.interrupted:
-            before = json.loads(self._run.read_bytes())
-            changed = [
-                name
-                for name, value in run["settings"].items()
-                if before["settings"].get(name, value) != value
-            ]
-            if changed := sorted(set(changed) - FREE_TO_CHANGE) + ["the data"] * (before["data"] != data):
+            before = _json(self._run)
+            old = storable(before["settings"])
+            changed = {name for name, value in run["settings"].items() if old.get(name, value) != value}
+            if names := sorted(changed - FREE_TO_CHANGE) + ["the data"] * (before["data"] != data):
                 raise ModelError(
-                    f"Cannot resume: {', '.join(changed)} changed. Pass --overwrite to start anew."
+                    f"Cannot resume: {', '.join(names)} changed. Pass --overwrite to start anew."
                 )
             return
-        (self.folder / bundle.MANIFEST).unlink(missing_ok=True)
-        for name in PARTS:
-            shutil.rmtree(self.folder / name, ignore_errors=True)
+        self._clear(bundle.MANIFEST)
         with replacing(str(self._run), overwrite=True) as sink:
             sink.write(json.dumps(run).encode())
 
@@ -91,36 +100,138 @@ class Workspace:
     def log_file(self, earlier: list[logging.LogRecord]) -> Iterator[None]:
         for name in (bundle.SEGMENTER, bundle.TRAINING):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(self.folder / bundle.TRAINING / "train.log", encoding="utf-8")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        handler = logging.FileHandler(self.folder / LOG, encoding="utf-8", errors="backslashreplace")
+        handler.setFormatter(_LogFormat("%(asctime)s %(message)s"))
         for record in earlier:
             handler.handle(record)
         with attached(handler):
             yield
 
+    def hashes(self) -> tuple[bundle.Hashes, bundle.Hashes]:
+        """Of the new model's serving files, and of its checkpoint's."""
+        found = bundle.hash_files(self.folder, _found(self.folder, [n for n in WRITTEN if n not in RECORDS]))
+        serving = {name: value for name, value in found.items() if name.startswith(bundle.SERVING)}
+        return serving, {name: value for name, value in found.items() if name not in serving}
+
+    def finish(self, manifest: bundle.Manifest) -> None:
+        """The manifest says that the new model is whole, so all else reaches the disk before it."""
+        for path in (*_found(self.folder, WRITTEN), *(self.folder / name for name in FOLDERS)):
+            if path.exists():
+                sync(path)
+        bundle.write_manifest(self.folder, manifest)
+
     def publish(self) -> None:
         """Safe to repeat after a kill at any point: without its manifest a half-moved folder is no model."""
-        (self.model / bundle.MANIFEST).unlink(missing_ok=True)
-        for name in PARTS:
-            if (self.folder / name).exists():
-                shutil.rmtree(self.model / name, ignore_errors=True)
-                (self.folder / name).rename(self.model / name)
-        with suppress(OSError):
-            (self.model / bundle.SEGMENTER).rmdir()  # empty for all but pkuseg
-        (self.folder / bundle.MANIFEST).rename(self.model / bundle.MANIFEST)
-        shutil.rmtree(self.folder)
+        (self.folder / bundle.TRAINING_STATE).unlink(missing_ok=True)
+        if self.has_model:
+            os.replace(self.model / bundle.MANIFEST, self._replaced)
+            sync(self.model)
+        if (self.folder / LOG).exists():  # it is the first to move
+            _delete(_found(self.model, RECORDS))
+        for path in _found(self.folder, WRITTEN):
+            target = self.model / path.relative_to(self.folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(path, target)
+        for name in FOLDERS:
+            if (self.model / name).exists():
+                sync(self.model / name)
+        os.replace(self.folder / bundle.MANIFEST, self.model / bundle.MANIFEST)
+        sync(self.model)
+        stale = _listed(self._replaced) - _listed(self.model / bundle.MANIFEST)
+        _delete(self.model / name for name in stale)
+        self._clear(self._replaced.name, self._run.name)
+        _prune(self.model, FOLDERS[:-1])
+
+    def _clear(self, *more: str) -> None:
+        _delete(_found(self.folder, (f"{bundle.TRAINING}/.*.pt.*.tmp", *WRITTEN, *more)))
+        _prune(self.folder, FOLDERS)
+
+    def _in_the_way(self) -> Iterator[Path]:
+        manifest = self.model / bundle.MANIFEST
+        # A damaged manifest is still known by the files around it.
+        if self.has_model and "stages" not in _json(manifest) and not (self.model / FOLDING).exists():
+            yield manifest
+        if self.interrupted and "given" not in _json(self._run):
+            yield self._run
+        if not self.interrupted:
+            yield from _found(self.folder, (*WRITTEN, bundle.MANIFEST, self._replaced.name))
+        if not (self.has_model or self.interrupted):
+            yield from _found(self.model, (bundle.SERVING, bundle.TRAINING))
+
+
+def storable(content: dict[str, Any]) -> dict[str, Any]:
+    """Settings as JSON holds them, without the credentials that a URI may have."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: plain(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return without_secrets(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+
+    return plain(content)
 
 
 @contextmanager
 def attached(handler: logging.Handler) -> Iterator[None]:
-    """Send the package's progress messages to `handler`, also for a caller who has not asked for them."""
+    """Send the package's progress messages to `handler`. Other handlers get only what they got before."""
     logger = logging.getLogger("cnewscls")
-    level = logger.level
-    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    level, threshold, others = (
+        logger.level,
+        logger.getEffectiveLevel(),
+        [*logger.handlers, *logging.root.handlers],
+    )
+
+    def as_before(record: logging.LogRecord) -> bool:
+        if record.name.partition(".")[0] != logger.name:
+            return True
+        return record.levelno >= (logging.getLogger(record.name).level or threshold)
+
+    for other in others:
+        other.addFilter(as_before)
+    logger.setLevel(min(threshold, logging.INFO))
     logger.addHandler(handler)
     try:
         yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        for other in others:
+            other.removeFilter(as_before)
         handler.close()
+
+
+class _LogFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_secrets(super().format(record))
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _listed(manifest: Path) -> set[str]:
+    """The files that a manifest names, within the model's own folders."""
+    content = _json(manifest)
+    tables = (content.get("files", {}), content.get("checkpoint", {}), *content.get("exports", {}).values())
+    folders = (f"{bundle.SERVING}/", f"{bundle.TRAINING}/")
+    return {name for table in tables for name in table if name.startswith(folders) and ".." not in name}
+
+
+def _found(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return list(dict.fromkeys(path for pattern in patterns for path in sorted(folder.glob(pattern))))
+
+
+def _delete(paths: Iterable[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+
+
+def _prune(folder: Path, names: Sequence[str]) -> None:
+    for name in names:
+        with suppress(OSError):
+            (folder / name).rmdir()  # if it is empty

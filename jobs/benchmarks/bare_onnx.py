@@ -11,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from cnewscls.formats.reader import open_input
-from cnewscls.inference.batching import by_length
-from cnewscls.inference.runners import CPU_ROWS, CPU_WORDS, Feed, feed
+from cnewscls.inference.runners import CPU_ROWS, CPU_WORDS, Feed, by_length
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import RuntimeOptions
@@ -22,8 +21,8 @@ def feeds(scorer: Scorer, path: str, max_words: int, max_rows: int) -> Iterator[
     with open_input(path, ReadOptions(), batch_bytes=scorer.batch_bytes) as source:
         for batch in source.batches():
             texts = scorer.cleaner(source.texts(batch), scorer.max_chars).texts
-            ids = scorer.encoder(texts, np.arange(len(texts))).ids
-            yield from (feed(ids, None, rows) for rows in by_length(ids.lengths, max_words, max_rows))
+            ids = scorer.stages[0].tokenizer(texts, np.arange(len(texts))).ids
+            yield from (ids.feed(rows) for rows in by_length(ids.lengths, max_words, max_rows))
 
 
 def main(model: str, path: str, threads: str) -> None:
@@ -31,7 +30,7 @@ def main(model: str, path: str, threads: str) -> None:
     ready = list(feeds(scorer, path, CPU_WORDS, CPU_ROWS))
     start = time.perf_counter()
     with ThreadPoolExecutor(int(threads)) as pool:
-        list(pool.map(lambda arrays: scorer.runner.session.run(None, arrays), ready))
+        list(pool.map(lambda arrays: scorer.stages[0].runner.session.run(None, arrays), ready))
     print(time.perf_counter() - start)
 
 

@@ -1,6 +1,7 @@
 """The benchmarks' data, and the models trained on it, which are kept in runs/ and trained only once."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -32,6 +33,11 @@ def read(path: Path | None) -> tuple[list[str], list[str]]:
     return [label for label, _ in rows], [text for _, text in rows]
 
 
+def write(name: str, rows: list[tuple[str, str]]) -> Path:
+    (RUNS / name).write_text("".join(f"{label}\t{text}\n" for label, text in rows), "utf-8")
+    return RUNS / name
+
+
 def repeated(data: Path, name: str, rows: int) -> Path:
     """The shuffled test split, over and over. Without a dictionary, repeats cost what new rows would."""
     path = RUNS / f"{name}-{rows}.parquet"
@@ -58,9 +64,13 @@ def trained(name: str, *flags: object) -> Path:
     folder = RUNS / name
     if not (folder / "time.json").exists():
         print(f"Training {folder}", file=sys.stderr)
-        start = time.monotonic()
+        start, used = time.monotonic(), os.times().children_user
         run("train", "--model", folder, "--overwrite", *flags)
-        spent = {"seconds": time.monotonic() - start, "cores": usable_cores()}
+        spent = {
+            "seconds": time.monotonic() - start,
+            "cores": usable_cores(),
+            "cpu_seconds": os.times().children_user - used,
+        }
         run("export-onnx", "--model", folder)
         (folder / "time.json").write_text(json.dumps(spent))
     return folder

@@ -18,7 +18,7 @@ from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
 def plan_for(model):
     manifest = read_manifest(model)
     return JobPlan(
-        manifest.labels, (), manifest.model_hashes("fp32"), ReadOptions(), ColumnOptions(), JobOptions()
+        manifest.task, (), manifest.model_hashes("fp32"), ReadOptions(), ColumnOptions(), JobOptions()
     )
 
 

@@ -1,19 +1,9 @@
 import csv
 
 import pytest
-from click.testing import CliRunner
 
-from cnewscls.cli.main import cli
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.scoring import RuntimeOptions
-
-
-@pytest.fixture
-def invoke():
-    """The command line in this process, which saves a start-up for each call."""
-    return lambda *args, **kwargs: CliRunner().invoke(
-        cli, list(map(str, args)), catch_exceptions=False, **kwargs
-    )
 
 
 @pytest.fixture

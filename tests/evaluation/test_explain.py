@@ -91,7 +91,7 @@ def test_predict_gives_every_text_the_same_keys(invoke, tiny_model, sample_rows)
     assert confidences == sorted(confidences, reverse=True)
     assert sum(confidences) == pytest.approx(1, abs=1e-5)
     assert article["words"][0]["word"] in text
-    assert (mark["status"], mark["words"]) == ("ok", [])
+    assert (mark["status"], mark["words"]) == ("unsure", [])
     assert (blank["status"], blank["label"], blank["top"], blank["words"]) == ("empty", None, [], [])
 
 

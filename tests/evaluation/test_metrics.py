@@ -5,15 +5,26 @@ import pytest
 from scipy.stats import binomtest
 from sklearn import metrics as reference
 
-from cnewscls.evaluation.metrics import Answers, compare, interval, mcnemar, measure, threshold_for, top_label
+from cnewscls.evaluation.metrics import (
+    Answers,
+    compare,
+    interval,
+    label_thresholds,
+    mcnemar,
+    measure,
+    threshold_for,
+)
+from cnewscls.task import MultiLabelTask, Task
+from tests.conftest import one_each
 
 LABELS = ["体育", "财经", "科技"]
+TASK = Task(tuple(LABELS))
 
 
 def answers_of(right, confidence):
     """Rows of one class, answered rightly or not with these confidences."""
-    gold = np.full(len(right), "体育")
-    return Answers.of(gold, np.where(right, 0, 1), np.array(confidence, np.float32), LABELS)
+    probabilities = np.eye(3, dtype=np.float32)[np.where(right, 0, 1)] * np.float32(confidence)[:, None]
+    return Answers.of(one_each(["体育"] * len(right)), probabilities, TASK)
 
 
 @pytest.mark.parametrize("classes", [LABELS, LABELS[:2], [*LABELS, "星座"], ["星座"]])
@@ -25,7 +36,7 @@ def test_scores_equal_scikit_learns_whichever_classes_the_file_has(classes):
         np.isnan(probabilities[:, 0]), "none", np.array(LABELS)[probabilities.argmax(axis=1)]
     )
 
-    metrics = json.loads(json.dumps(measure(gold, probabilities, LABELS), allow_nan=False))
+    metrics = json.loads(json.dumps(measure(one_each(gold), probabilities, TASK), allow_nan=False))
 
     names = list(metrics["per_class"])
     assert (metrics["rows"], metrics["unscored"]) == (300, 18)
@@ -45,14 +56,14 @@ def test_scores_equal_scikit_learns_whichever_classes_the_file_has(classes):
 
 def test_calibration_error_weighs_each_bins_gap_by_its_rows():
     probabilities = np.array([[1, 0, 0]] * 3 + [[0.55, 0.45, 0]] * 2 + [[np.nan] * 3])
-    metrics = measure(np.array(["体育", "体育", "财经", "体育", "体育", "体育"]), probabilities, LABELS)
+    metrics = measure(one_each(["体育", "体育", "财经", "体育", "体育", "体育"]), probabilities, TASK)
     assert metrics["ece"] == pytest.approx((3 * (1 / 3) + 2 * 0.45) / 5)
     kept = {part["threshold"]: (part["coverage"], part["accuracy"]) for part in metrics["coverage"]}
     assert (kept[0], kept[0.6]) == ((5 / 6, 4 / 5), (3 / 6, 2 / 3))
 
 
 def test_a_file_with_no_scored_row_has_zero_accuracy_and_no_nan():
-    metrics = measure(np.array(["体育"]), np.full((1, 3), np.nan), LABELS)
+    metrics = measure([("体育",)], np.full((1, 3), np.nan), TASK)
     json.dumps(metrics, allow_nan=False)
     assert (metrics["accuracy"], metrics["coverage"][0]["accuracy"]) == (0, None)
 
@@ -92,8 +103,51 @@ def test_only_a_significant_difference_gets_a_verdict(fixed, broken, verdict):
 
 
 def test_models_are_compared_by_label_and_not_by_column():
-    gold = np.array(["体育", "财经"])
-    new = Answers.of(gold, *top_label(np.eye(2)), ["体育", "财经"])
-    old = Answers.of(gold, *top_label(np.eye(3)[[2, 0]]), ["财经", "科技", "体育"])
+    gold = one_each(["体育", "财经"])
+    new = Answers.of(gold, np.eye(2), Task(("体育", "财经")))
+    old = Answers.of(gold, np.eye(3)[[2, 0]], Task(("财经", "科技", "体育")))
     result = compare(new, old)
     assert (result["accuracy"], result["fixed"], result["broken"], result["p_value"]) == (1, 0, 0, 1)
+
+
+def test_a_threshold_that_keeps_almost_nothing_is_not_advised():
+    assert threshold_for(answers_of([1, 0], [1, 0.99995]), 0.99) is None
+    assert threshold_for(answers_of([1] * 3 + [0] * 30, [0.9] * 3 + [0.6] * 30), 0.99) is None
+
+
+def test_several_labels_score_as_scikit_learn_does_at_both_levels():
+    random, labels = np.random.default_rng(0), ("体育-足球", "体育-篮球", "财经-股票", "科技")
+    task, targets = MultiLabelTask(labels, "-", allows_none=True), random.random((300, 4)) < 0.3
+    probabilities = (0.3 * targets + 0.7 * random.random((300, 4))).astype(np.float32)
+    gold = [tuple(np.array(labels)[row].tolist()) for row in targets]
+    metrics = measure(gold, probabilities, task)
+    for found, merge in ((metrics, np.eye(4)), (metrics["parent"], np.eye(3)[[0, 0, 1, 2]])):
+        true, given = targets @ merge > 0, (probabilities >= 0.5) @ merge > 0
+        assert found["accuracy"] == pytest.approx(reference.accuracy_score(true, given))
+        for average in ("micro", "macro"):
+            assert found[f"{average}_f1"] == pytest.approx(reference.f1_score(true, given, average=average))
+    assert list(metrics["parent"]["per_class"]) == ["体育", "财经", "科技"]
+
+
+def test_answers_with_different_unknown_labels_join():
+    parts = [Answers.of([(name,), ("体育",)], np.eye(3)[[1, 0]], TASK) for name in ("星座", "彩票")]
+    joined = Answers.join(parts)
+    assert [joined.classes[place] for place in joined.gold.indices] == ["星座", "体育", "彩票", "体育"]
+    assert joined.right.tolist() == [False, True] * 2
+
+
+def test_each_labels_threshold_holds_on_other_rows_and_a_hopeless_label_keeps_none():
+    random = np.random.default_rng(0)
+
+    def draw():
+        best, confidence = random.integers(3, size=9000), random.uniform(0.4, 1, 9000)
+        right = random.random(9000) < confidence ** np.array([0.3, 1, 1])[best] * np.array([1, 1, 0.5])[best]
+        gold = one_each(np.array(LABELS)[np.where(right, best, best - 1)])
+        return Answers.of(gold, np.eye(3)[best] * confidence[:, None], TASK)
+
+    found, other = label_thresholds(draw(), 0.9), draw()
+    assert found["科技"] == {"threshold": 1.0, "rows": 0, "precision": None}
+    assert found["体育"]["threshold"] < 0.6 < 0.78 < found["财经"]["threshold"] < 0.88
+    for place, label in enumerate(LABELS[:2]):
+        kept = (other.best == place) & (other.confidence >= found[label]["threshold"])
+        assert interval(other.right[kept].sum(), kept.sum())[1] >= 0.9

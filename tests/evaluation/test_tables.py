@@ -4,10 +4,12 @@ import numpy as np
 
 from cnewscls.cli.tables import print_metrics
 from cnewscls.evaluation.metrics import measure
+from cnewscls.task import Task
+from tests.conftest import one_each
 
 
 def printed(capsys, labels, gold=None):
-    print_metrics(measure(np.array(gold or labels), np.eye(len(labels)), labels))
+    print_metrics(measure(one_each(gold or labels), np.eye(len(labels)), Task(tuple(labels))))
     return capsys.readouterr().out
 
 
@@ -47,7 +49,7 @@ def test_with_sixty_classes_the_most_confused_pairs_replace_the_matrix(capsys):
 def test_a_thousand_classes_print_their_weakest_classes_and_commonest_mistakes(capsys):
     labels = [f"类{number}" for number in range(1000)]
     gold, answers = np.array([*labels, *labels[:30], *["类999"] * 3]), [*range(1000), *range(1, 31), 7, 7, 7]
-    print_metrics(measure(gold, np.eye(1000)[answers], labels))
+    print_metrics(measure(one_each(gold), np.eye(1000)[answers], Task(tuple(labels))))
     classes, confusion, _ = (block.splitlines() for block in capsys.readouterr().out.split("\n\n"))
     assert (len(classes), len(confusion)) == (62, 22)
     assert [line.split()[0] for line in classes[1:3]] == ["类7", "类999"]

@@ -1,4 +1,4 @@
-"""The CUDA path on a real card: `make gpu-check`. Without a card these fail; they never skip."""
+"""The CUDA path on a real card: `make gpu-check`. Without a GPU these fail; they never skip."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +11,12 @@ import torch
 
 import cnewscls
 from cnewscls import Classifier, bundle
-from cnewscls.exporting import parity
 from cnewscls.inference.scorer import Scorer
-from cnewscls.networks.checkpoint import forward, load_network
 from cnewscls.settings.scoring import RuntimeOptions
-from cnewscls.training.checkpoint_scorer import torch_device
+from cnewscls.text.rows import Ids
+from cnewscls.training.devices import TorchRunner
+from cnewscls.training.stages.network import load_network
+from tests.conftest import train_encoder
 
 pytestmark = pytest.mark.gpu
 
@@ -39,7 +40,9 @@ def network(request, train_tiny, tmp_path_factory):
     (arch, cell), folder = request.param, tmp_path_factory.mktemp("network") / "model"
     train_tiny(folder, arch=arch, cell=cell, layers=LAYERS, device="cpu")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parity, "MIN_AGREEMENT", 0.9)  # of 36 rows, one near tie would refuse the export
+        patch.setattr(
+            bundle.StageSpec, "MIN_AGREEMENT", 0.9
+        )  # of 36 rows, one near tie would refuse the export
         cnewscls.export_onnx(folder, precision="fp16")
     return folder
 
@@ -49,19 +52,19 @@ def on_the_cpu(folder, texts):
 
 
 def providers_of(folder, precision, operator):
-    session = Scorer.load(folder, RuntimeOptions(DEVICE, precision)).runner.session
+    session = Scorer.load(folder, RuntimeOptions(DEVICE, precision)).stages[-1].runner.session
     parts = session.get_provider_graph_assignment_info()
     return [part.ep_name for part in parts for node in part.get_nodes() if node.op_type == operator]
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
-def test_each_recurrent_layer_is_one_node_on_the_card(network, precision):
-    cell = bundle.read_manifest(network).network.shape.cell
+def test_each_recurrent_layer_is_one_node_on_the_gpu(network, precision):
+    cell = bundle.read_manifest(network).stages[-1].shape.cell
     assert providers_of(network, precision, cell.upper()) == [PROVIDER] * LAYERS
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
-def test_the_card_agrees_with_the_cpu(network, precision, texts):
+def test_the_gpu_agrees_with_the_cpu(network, precision, texts):
     found = Classifier.load(network, DEVICE, precision).predict_proba(texts)
     np.testing.assert_allclose(found, on_the_cpu(network, texts), atol=TOLERANCE[precision])
 
@@ -75,17 +78,28 @@ def test_a_row_scores_the_same_alone_and_from_many_threads(network, texts):
 
 def test_cudnn_computes_what_the_cpu_path_does(network):
     module = load_network(network, bundle.read_manifest(network))
-    ids, lengths = (
-        np.array([[2, 3, 0, 0], [4, 5, 6, 7], [8, 0, 0, 0]], np.int32),
-        np.array([2, 4, 1], np.int32),
-    )
-    with torch.no_grad():
-        expected = forward(module, ids, lengths)
-        found = forward(module.to(torch_device(DEVICE)), ids, lengths)
-    np.testing.assert_allclose(found.cpu(), expected, atol=1e-4)
+    ids = Ids(np.arange(2, 9, dtype=np.int32), np.array([0, 2, 6, 7]))
+    expected = TorchRunner(module)(ids)
+    np.testing.assert_allclose(TorchRunner(module.to(DEVICE))(ids), expected, atol=1e-4)
 
 
-def test_the_ngram_graph_runs_on_the_card_and_agrees_with_the_kernel(model_of, texts):
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_an_encoder_is_tuned_and_served_on_the_gpu(tiny_encoder, precision, texts, tmp_path):
+    metrics = train_encoder(tmp_path, tiny_encoder, device=DEVICE)
+    assert metrics["validation"]["accuracy"] > 0.4  # chance is one in six
+    report = cnewscls.export_onnx(tmp_path, precision=precision)[precision]
+    assert report.get("arithmetic_checked", True)
+    assert set(providers_of(tmp_path, precision, "Softmax")) <= {PROVIDER}
+    found = Classifier.load(tmp_path, DEVICE, precision).predict_proba(texts)
+    np.testing.assert_allclose(found, on_the_cpu(tmp_path, texts), atol=TOLERANCE[precision])
+
+
+def test_an_encoder_teaches_on_the_gpu(tiny_encoder, few_labels, tmp_path):
+    metrics = cnewscls.train(model=tmp_path, arch="ngram", encoder=tiny_encoder, device=DEVICE, **few_labels)
+    assert metrics["test"]["accuracy"] > 0.4
+
+
+def test_the_ngram_graph_runs_on_the_gpu_and_agrees_with_the_kernel(model_of, texts):
     folder = model_of("ngram")
     assert providers_of(folder, "fp32", "ReduceL2") == [PROVIDER]
     found = Classifier.load(folder, DEVICE).predict_proba(texts)
@@ -93,7 +107,7 @@ def test_the_ngram_graph_runs_on_the_card_and_agrees_with_the_kernel(model_of, t
 
 
 @pytest.mark.parametrize(("arch", "cell"), NETWORKS)
-def test_a_network_trained_on_the_card_learns_and_serves_on_a_cpu(
+def test_a_network_trained_on_the_gpu_learns_and_serves_on_a_cpu(
     arch, cell, train_tiny, sample_rows, tmp_path
 ):
     torch.cuda.reset_peak_memory_stats()
@@ -106,7 +120,7 @@ def test_a_network_trained_on_the_card_learns_and_serves_on_a_cpu(
     assert np.mean(np.array(answers) == labels) > 0.4  # chance is one in six
 
 
-def test_classify_takes_the_card_by_itself(tiny_cascade, texts, run_cli, tmp_path):
+def test_classify_takes_the_gpu_by_itself(tiny_cascade, texts, run_cli, tmp_path):
     pq.write_table(pa.table({"text": texts}), tmp_path / "in.parquet")
     done = run_cli("classify", "in.parquet", "out.parquet", "--model", tiny_cascade, cwd=tmp_path)
     assert done.returncode == 0 and f"Device: {DEVICE}" in done.stderr, done.stderr

@@ -1,4 +1,4 @@
-"""What happens when CUDA is asked for and cannot work. None of this needs a card."""
+"""What happens when CUDA is asked for and cannot work. None of this needs a GPU."""
 
 import logging
 
@@ -9,7 +9,7 @@ import pytest
 import cnewscls
 from cnewscls.errors import DeviceError, UsageError
 from cnewscls.inference import cuda, sessions
-from cnewscls.inference.probe import smallest_network
+from cnewscls.inference.sessions import smallest_network
 from cnewscls.text.rows import Ids
 
 CPU = "CPUExecutionProvider"
@@ -31,19 +31,19 @@ def old_driver(monkeypatch):
 @pytest.mark.parametrize(
     ("driver", "index", "built_for", "message"),
     [
-        (13, 1, "13.0", "no card 1; the driver sees 1"),
+        (13, 1, "13.0", "no GPU 1; the driver sees 1"),
         (13, 0, None, "CPU build.*pip install 'onnxruntime-gpu"),
         (12, 0, "13.0", r"supports CUDA 12.*580 or newer.*==1\.26.*torch==2\.10"),
     ],
 )
-def test_a_card_that_cannot_work_is_refused_with_the_remedy(driver, index, built_for, message):
+def test_a_gpu_that_cannot_work_is_refused_with_the_remedy(driver, index, built_for, message):
     with pytest.raises(DeviceError, match=message):
-        cuda.check_card(cuda.Driver(driver, ("Tesla T4",)), index, built_for)
+        cuda.check_gpu(cuda.Driver(driver, ("Tesla T4",)), index, built_for)
 
 
 @pytest.mark.parametrize(("driver", "built_for"), [(12, "12.8"), (13, "12.8"), (13, "13.0")])
 def test_a_driver_as_new_as_the_build_is_accepted(driver, built_for):
-    assert cuda.check_card(cuda.Driver(driver, ("A", "B")), 1, built_for) is None
+    assert cuda.check_gpu(cuda.Driver(driver, ("A", "B")), 1, built_for) is None
 
 
 def test_a_session_that_fell_back_to_the_cpu_is_noticed(session):
@@ -58,11 +58,11 @@ def test_a_recurrent_node_left_on_the_cpu_is_noticed(session, monkeypatch):
         sessions.check_placement(session, sessions.CUDA)
 
 
-def test_a_card_that_onnxruntime_cannot_open_is_an_error_and_stdout_stays_clean(monkeypatch, capfd):
+def test_a_gpu_that_onnxruntime_cannot_open_is_an_error_and_stdout_stays_clean(monkeypatch, capfd):
     monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(99, ("Absent",) * 100))
     with pytest.raises(DeviceError, match="--device cuda:99 does not work") as caught:
         sessions.open_graph(smallest_network(), "cuda:99", "fp32", 8)
-    assert str(caught.value).splitlines()[1:] == ["Pass --device cpu to go on without a card."]
+    assert str(caught.value).splitlines()[1:] == ["Pass --device cpu to go on without a GPU."]
     assert capfd.readouterr().out == ""
 
 

@@ -1,4 +1,4 @@
-"""CudaRunner's queue and its answer to a full card, around a real session on the CPU."""
+"""CudaRunner's queue and its answer to a full GPU, around a real session on the CPU."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +9,14 @@ import pytest
 
 from cnewscls.errors import DeviceError
 from cnewscls.inference import runners
-from cnewscls.inference.probe import smallest_network
-from cnewscls.inference.sessions import session_options
+from cnewscls.inference.sessions import session_options, smallest_network
 from cnewscls.text.rows import Ids, offsets_of
 
 ARENA_FULL = "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 1073741824"
 PATIENCE = 30  # seconds; spent only when a test fails
 
 
-class Card:
+class Gpu:
     """Runs a real session, after showing each batch to `before`."""
 
     def __init__(self, before=lambda ids: None):
@@ -37,7 +36,7 @@ def holding(words, message=ARENA_FULL):
         if ids.size > words:
             raise RuntimeError(message)
 
-    return Card(before)
+    return Gpu(before)
 
 
 def rows(seed=0, count=200):
@@ -47,28 +46,28 @@ def rows(seed=0, count=200):
 
 
 def assert_as_on_the_cpu(logits, ids):
-    expected = runners.CpuRunner(Card())(ids)
+    expected = runners.CpuRunner(Gpu())(ids)
     assert len(np.unique(expected)) > len(expected) / 2  # so that a wrong order shows
     np.testing.assert_allclose(logits, expected, atol=1e-6)
 
 
-def runner_for(card, max_words):
-    runner = runners.CudaRunner(card, "cuda:0")
+def runner_for(gpu, max_words):
+    runner = runners.CudaRunner(gpu, "cuda:0")
     runner.max_words = max_words
     return runner
 
 
 def test_batches_are_sized_by_words_and_rows_come_back_in_order():
-    card = Card()
-    assert_as_on_the_cpu(runner_for(card, 300)(rows()), rows())
-    assert max(count * steps for count, steps in card.shapes) <= 300
-    assert len({count for count, _ in card.shapes}) > 3
+    gpu = Gpu()
+    assert_as_on_the_cpu(runner_for(gpu, 300)(rows()), rows())
+    assert max(count * steps for count, steps in gpu.shapes) <= 300
+    assert len({count for count, _ in gpu.shapes}) > 3
 
 
 def test_later_batches_are_prepared_while_the_first_still_runs(monkeypatch):
     prepared, queued = [], threading.Event()
 
-    def feed(*arguments, real=runners.feed):
+    def feed(*arguments, real=Ids.feed):
         prepared.append(real(*arguments))
         if len(prepared) == runners.RUNS_IN_FLIGHT + 2:
             queued.set()
@@ -77,18 +76,18 @@ def test_later_batches_are_prepared_while_the_first_still_runs(monkeypatch):
     def before(ids):
         assert queued.wait(PATIENCE)
 
-    monkeypatch.setattr(runners, "feed", feed)
-    assert_as_on_the_cpu(runner_for(Card(before), 300)(rows()), rows())
+    monkeypatch.setattr(Ids, "feed", feed)
+    assert_as_on_the_cpu(runner_for(Gpu(before), 300)(rows()), rows())
 
 
 def test_two_runs_are_in_flight_at_once():
     both = threading.Barrier(2, timeout=PATIENCE)
-    card = Card(lambda ids: both.wait())
-    runner_for(card, 10)(Ids(np.ones(20, np.int32), np.array([0, 10, 20])))
-    assert card.shapes == [(1, 10), (1, 10)]
+    gpu = Gpu(lambda ids: both.wait())
+    runner_for(gpu, 10)(Ids(np.ones(20, np.int32), np.array([0, 10, 20])))
+    assert gpu.shapes == [(1, 10), (1, 10)]
 
 
-def test_threads_that_share_a_card_get_their_own_rows():
+def test_threads_that_share_a_gpu_get_their_own_rows():
     runner, batches = runner_for(holding(200), 1000), [rows(seed) for seed in range(6)]
     with ThreadPoolExecutor(6) as pool:
         for logits, ids in zip(pool.map(runner, batches), batches, strict=True):
@@ -98,7 +97,7 @@ def test_threads_that_share_a_card_get_their_own_rows():
 @pytest.mark.parametrize(
     "message", [ARENA_FULL, "CUDA failure 2: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"]
 )
-def test_a_full_card_halves_the_batch_and_the_smaller_size_is_kept(message, caplog):
+def test_a_full_gpu_halves_the_batch_and_the_smaller_size_is_kept(message, caplog):
     runner = runner_for(holding(500, message), 4000)
     assert_as_on_the_cpu(runner(rows()), rows())
     assert 250 <= runner.max_words <= 500
@@ -108,7 +107,7 @@ def test_a_full_card_halves_the_batch_and_the_smaller_size_is_kept(message, capl
     assert caplog.text == ""
 
 
-def test_a_card_too_small_for_one_row_is_an_error():
+def test_a_gpu_too_small_for_one_row_is_an_error():
     with pytest.raises(DeviceError, match=r"cuda:0 failed: .*Failed to allocate"):
         runner_for(holding(10), 4000)(rows())
 
@@ -121,6 +120,6 @@ def test_another_failure_is_one_line_and_does_not_shrink_the_batch():
 
 
 def test_warming_up_runs_the_largest_batch():
-    card = Card()
-    runner_for(card, 4096).warm_up(longest=512)
-    assert card.shapes == [(8, 512)]
+    gpu = Gpu()
+    runner_for(gpu, 4096).warm_up(longest=512)
+    assert gpu.shapes == [(8, 512)]

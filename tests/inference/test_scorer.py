@@ -1,18 +1,21 @@
 import dataclasses
+import shutil
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+import cnewscls
 from cnewscls import bundle
-from cnewscls.inference.batching import by_length
 from cnewscls.inference.columns import prediction_columns
+from cnewscls.inference.runners import by_length
 from cnewscls.inference.scorer import Scorer
-from cnewscls.inference.scores import EMPTY, ERROR, OK, Scores, rates, softmax
+from cnewscls.inference.scores import EMPTY, ERROR, OK, UNSURE, Scores, rates
 from cnewscls.inference.sessions import open_graph
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
+from cnewscls.task import Task, softmax
 from cnewscls.text import cleaning
-from cnewscls.training.checkpoint_scorer import checkpoint_scorer
+from cnewscls.training.stages import checkpoint_scorer
 
 KINDS = ["textrnn", "textrnn-att", "textrcnn", "ngram", "cascade"]
 
@@ -56,10 +59,10 @@ def test_a_cascade_mixes_both_stages_for_the_unsure_rows_only(tiny_cascade, text
     both = load(tiny_cascade)
     gate, network = both.manifest.stages
     first, second = (
-        Scorer(tiny_cascade, dataclasses.replace(both.manifest, stages=(stage,)), runner)
+        Scorer.around(tiny_cascade, dataclasses.replace(both.manifest, stages=(stage,)), runner)
         .score(texts)
         .probabilities
-        for stage, runner in ((gate, None), (network, both.runner))
+        for stage, runner in ((gate, None), (network, both.stages[1].runner))
     )
     unsure = first.max(axis=1) < gate.pass_below
     mixed = softmax(np.log(second) + network.ngram_weight * gate.temperature * np.log(first))
@@ -70,8 +73,8 @@ def test_a_cascade_mixes_both_stages_for_the_unsure_rows_only(tiny_cascade, text
 
 def test_the_ngram_graph_gives_what_the_kernel_gives(model_of, texts):
     folder, texts = model_of("ngram"), array(["", *texts.to_pylist()])
-    graph = Scorer(
-        folder, bundle.read_manifest(folder), open_graph(folder / bundle.NGRAM_GRAPH, "cpu", "fp32", 1)
+    graph = Scorer.around(
+        folder, bundle.read_manifest(folder), open_graph(folder / "serving/ngram.onnx", "cpu", "fp32", 1)
     )
     np.testing.assert_allclose(
         graph.score(texts).probabilities, load(folder).score(texts).probabilities, atol=1e-5
@@ -82,6 +85,7 @@ def test_rates_count_unknown_words_and_cut_texts(tiny_model):
     assert rates(load(tiny_model).score(array(["的" * 900, "ΩΩΩ" + "的" * 85, ""])).counts) == {
         "unknown_words": 3 / 888,
         "cut_texts": 0.5,
+        "illegible_texts": 0,
     }
 
 
@@ -96,8 +100,8 @@ def test_batches_hold_every_row_once_within_their_limits():
 
 def test_columns_rank_labels_and_mark_unsure_rows():
     probabilities = np.array([[0.25, 0.75], [0.5, 0.5], [np.nan, np.nan]], np.float32)
-    scores = Scores(probabilities, np.array([OK, OK, EMPTY], np.uint8), {}, {})
-    assert prediction_columns(scores, ["甲", "7"], ColumnOptions(5, 0.6, True, "p_")).to_pydict() == {
+    scores = Scores(Task(("甲", "7")), probabilities, np.array([OK, OK, EMPTY], np.uint8), {}, {})
+    assert prediction_columns(scores, ColumnOptions(5, 0.6, True, "p_")).to_pydict() == {
         "p_label": ["7", "甲", None],
         "p_confidence": [0.75, 0.5, None],
         "p_status": ["ok", "unsure", "empty"],
@@ -106,3 +110,71 @@ def test_columns_rank_labels_and_mark_unsure_rows():
         "p_prob_甲": [0.25, 0.5, None],
         "p_prob_7": [0.75, 0.5, None],
     }
+
+
+STRANGE = [
+    "The central bank cut its main rate on Tuesday.",
+    "Центральный банк снизил ставку",
+    "サッカーのワールドカップで優勝しました",
+    "央行宣布下调存款准备金率".encode().decode("gb18030", "replace"),
+    "央行宣布下调存款准备金率".encode().decode("latin-1"),
+    "!!! 12345",
+]
+
+
+@pytest.mark.parametrize("kind", ["textrnn-att", "ngram", "cascade"])
+@pytest.mark.parametrize("rates", [{}, {"illegible_texts": 0}], ids=["first release", "current"])
+def test_a_text_that_the_model_knows_nothing_of_is_unsure_and_still_labelled(model_of, kind, rates):
+    scorer = load(model_of(kind))
+    scorer.manifest = dataclasses.replace(scorer.manifest, rates=rates)
+    scores = scorer.score(array([*STRANGE, "iPhone 17 Pro Max 手机发布", "球隊奪冠"]))
+    assert scores.status.tolist() == [UNSURE] * len(STRANGE) + [OK, OK]
+    assert not np.isnan(scores.probabilities).any()
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_a_model_of_english_text_is_sure_of_english(first_release, tmp_path):
+    topics = {"sport": "match team goal win", "money": "bank rate stock fund"}
+    rows = [f"{label}\t{words} number {count}\n" for label, words in topics.items() for count in range(30)]
+    (tmp_path / "rows.txt").write_text("".join(rows))
+    cnewscls.train(tmp_path / "rows.txt", model=tmp_path / "model", arch="ngram", ngram_bits=18)
+    scorer = checkpoint_scorer(tmp_path / "model", "cpu")
+    if first_release:
+        scorer.manifest = dataclasses.replace(scorer.manifest, rates={})
+    assert scorer.score(array(["the team win", "球队夺得冠军"])).status.tolist() == [OK, UNSURE]
+
+
+@pytest.mark.parametrize("kind", ["textrnn-att", "ngram", "cascade"])
+def test_an_early_exit_answers_from_the_opening_only_where_that_is_sure(model_of, kind, texts):
+    whole = load(model_of(kind))
+    rule = bundle.EarlyExit(
+        chars=8, temperature=whole.manifest.stages[0].temperature, offset=0, pass_below=0.8
+    )
+    first = dataclasses.replace(whole.manifest.stages[0], pass_below=0)
+    alone = Scorer(dataclasses.replace(whole.manifest, stages=(first,)), whole.cleaner, whole.stages[:1])
+    early = Scorer(dataclasses.replace(whole.manifest, early_exit=rule), whole.cleaner, whole.stages)
+    cleaned = whole.cleaner(texts, whole.max_chars).texts.to_pylist()
+    opening = alone.score(array([text[:8] for text in cleaned])).probabilities
+    exits = (opening.max(axis=1) >= 0.8) & [len(text.encode()) > 32 for text in cleaned]
+    expected = np.where(exits[:, None], opening, whole.score(texts).probabilities)
+    assert 0 < exits.sum() < len(texts)
+    np.testing.assert_allclose(early.score(texts).probabilities, expected, atol=1e-5)
+    np.testing.assert_allclose(early.score(texts[3:4]).probabilities, expected[3:4], atol=1e-5)
+
+
+def test_a_model_that_is_replaced_while_it_loads_is_never_mixed(model_of, sample_rows, tmp_path, monkeypatch):
+    folder, verify = shutil.copytree(model_of("ngram"), tmp_path / "model"), bundle.verify
+    (tmp_path / "rows.txt").write_text(
+        "".join(f"{label[::-1]}\t{text}\n" for label, text in sample_rows), "utf-8"
+    )
+
+    def replace_after(*arguments):
+        verify(*arguments)
+        monkeypatch.undo()
+        cnewscls.train(tmp_path / "rows.txt", model=folder, arch="ngram", overwrite=True)
+        cnewscls.export_onnx(folder)
+
+    monkeypatch.setattr(bundle, "verify", replace_after)
+    scorer = load(folder)
+    assert scorer.model_hash == bundle.read_manifest(folder).model_hash("fp32")
+    assert scorer.labels[scorer.score(array(["球队赢得比赛冠军"])).best[0]] == "育体"

@@ -22,15 +22,26 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_bytes())
 
 
-@pytest.mark.parametrize("model", ["cascade", "textrnn", "textrcnn"])
-@pytest.mark.parametrize("export_again", [False, True], ids=["as stored", "from its checkpoint"])
-def test_a_stored_model_gives_its_answers(expected, model, export_again):
-    if export_again:
-        cnewscls.export_onnx(model)
+def check_answers(model, expected):
     found = cnewscls.Classifier.load(model, "cpu").predict(expected["texts"])
     labels, confidences = zip(*expected["answers"][model], strict=True)
     assert tuple(prediction.label for prediction in found) == labels
-    assert [prediction.confidence for prediction in found] == pytest.approx(confidences, abs=1e-4)
+    assert [prediction.confidence for prediction in found] == pytest.approx(confidences, abs=1e-5)
+
+
+def test_a_stored_model_gives_its_answers_and_so_does_its_checkpoint(expected):
+    for model in expected["answers"]:
+        check_answers(model, expected)
+        for graph in Path(model).rglob("*.onnx"):
+            graph.unlink()
+        cnewscls.export_onnx(model)
+        check_answers(model, expected)
+
+
+def test_exporting_again_keeps_a_stored_models_hash_and_so_its_finished_outputs(expected):
+    before = bundle.read_manifest("cascade")
+    cnewscls.export_onnx("cascade")
+    assert bundle.read_manifest("cascade") == before
 
 
 def test_training_goes_on_from_a_stored_model_and_from_a_stored_interruption(expected):

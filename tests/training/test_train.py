@@ -19,12 +19,7 @@ from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.text.vocabulary import Vocabulary
 from cnewscls.training.batches import Batches
 from cnewscls.training.embeddings import read_vectors
-from tests.conftest import ROOT, SAMPLE
-
-
-def write(path, rows):
-    path.write_text("".join(f"{label}\t{text}\n" for label, text in rows), "utf-8")
-    return path
+from tests.conftest import ROOT, SAMPLE, write_rows
 
 
 def hashes(model):
@@ -71,7 +66,7 @@ def test_a_model_is_replaced_only_when_asked_and_only_by_a_finished_one(tiny_mod
     with pytest.raises(ModelError, match="--overwrite"):
         train_tiny(model)
     with pytest.raises(InputError):
-        train_tiny(model, overwrite=True, vectors=write(tmp_path / "vectors.txt", [("none", "1 2")]))
+        train_tiny(model, overwrite=True, vectors=write_rows(tmp_path / "vectors.txt", [("none", "1 2")]))
     assert hashes(model) == hashes(tiny_model)
     assert cnewscls.Classifier.load(model).predict(["球队"])[0].status == "ok"
 
@@ -83,7 +78,7 @@ def test_someone_elses_folder_is_never_overwritten(train_tiny, tmp_path):
 
 
 def test_a_bad_row_is_named_and_leaves_no_folder(sample_rows, train_tiny, tmp_path):
-    path = write(tmp_path / "train.txt", [*sample_rows[:30], ("", "没有标签"), ("体育", "<p></p>")])
+    path = write_rows(tmp_path / "train.txt", [*sample_rows[:30], ("", "没有标签"), ("体育", "<p></p>")])
     with pytest.raises(InputError, match=r"train\.txt, line 31"):
         train_tiny(tmp_path / "model", train=path, arch="ngram")
     assert not (tmp_path / "model").exists()
@@ -94,9 +89,7 @@ def test_a_bad_row_is_named_and_leaves_no_folder(sample_rows, train_tiny, tmp_pa
 def test_an_epoch_uses_every_row_once(rows):
     lengths = np.arange(rows) * 2 + 1
     ids = Ids(np.arange(lengths.sum()) + 2, offsets_of(lengths))
-    batches = Batches(
-        ids, np.zeros(rows, int), 2, 8, window=4, word_dropout=0, distill=0, teacher=None, seed=0
-    )
+    batches = Batches(ids, np.ones((rows, 1), bool), np.ones(rows), 8, seed=0, window=4)
     seen = list(batches.epoch(0))
     assert sorted(np.concatenate([batch.rows for batch in seen])) == list(range(rows))
     for batch in seen:
@@ -107,21 +100,19 @@ def test_an_epoch_uses_every_row_once(rows):
 
 def test_batches_of_a_sorted_file_mix_its_labels():
     ids = Ids(np.full(1000, 2), np.arange(1001))
-    batches = Batches(
-        ids, np.arange(1000) // 500, 2, 50, window=0, word_dropout=0, distill=0, teacher=None, seed=0
-    )
-    assert all(batch.wanted.sum(axis=0).min() > 10 for batch in batches.epoch(0))
+    batches = Batches(ids, np.eye(2, dtype=bool)[np.arange(1000) // 500], np.ones(1000), 50, seed=0)
+    assert all(batch.soft_targets.sum(axis=0).min() > 10 for batch in batches.epoch(0))
 
 
 @pytest.mark.parametrize("rows", [1, 15, 16, 17])
 def test_sets_around_the_batch_size_train_and_score_every_row(rows, sample_rows, train_tiny, tmp_path):
-    path = write(tmp_path / "rows.txt", sample_rows[:rows])
+    path = write_rows(tmp_path / "rows.txt", sample_rows[:rows])
     metrics = train_tiny(tmp_path / "model", train=path, val=path, test=path, epochs=1, cascade=True)
     assert metrics["validation"]["rows"] == metrics["test"]["rows"] == rows
 
 
 def test_the_vocabulary_comes_from_the_training_split_alone(sample_rows, train_tiny, tmp_path):
-    val = write(tmp_path / "val.txt", [("体育", "ΩΩΩΩ"), ("天气", "ΩΩ")])
+    val = write_rows(tmp_path / "val.txt", [("体育", "ΩΩΩΩ"), ("天气", "ΩΩ")])
     assert train_tiny(tmp_path / "model", val=val, epochs=1)["validation"]["rows"] == 2
     words = Vocabulary.load(tmp_path / "model/serving").words[2:]
     assert set(words) == {
@@ -143,9 +134,10 @@ def test_parquet_columns_are_joined_remembered_and_a_tenth_is_held_out(sample_ro
 
 
 def test_the_data_check_counts_duplicates_conflicts_and_overlap(sample_rows, train_tiny, tmp_path, caplog):
-    train = write(tmp_path / "train.txt", [*sample_rows, *sample_rows[:3], ("别的", sample_rows[9][1])])
+    caplog.set_level("INFO")
+    train = write_rows(tmp_path / "train.txt", [*sample_rows, *sample_rows[:3], ("别的", sample_rows[9][1])])
     train_tiny(
-        tmp_path / "model", train=train, val=write(tmp_path / "val.txt", sample_rows[:5]), arch="ngram"
+        tmp_path / "model", train=train, val=write_rows(tmp_path / "val.txt", sample_rows[:5]), arch="ngram"
     )
     assert "Duplicate rows: 3. Texts under two labels or more: 1." in caplog.text
     assert "Validation rows: 5, of which 5 are also training rows." in caplog.text
@@ -153,7 +145,9 @@ def test_the_data_check_counts_duplicates_conflicts_and_overlap(sample_rows, tra
 
 def test_training_stops_early_and_keeps_the_best_epoch(sample_rows, train_tiny, tmp_path):
     shifted = [(sample_rows[row - 1][0], text) for row, (_, text) in enumerate(sample_rows)]
-    metrics = train_tiny(tmp_path / "model", val=write(tmp_path / "val.txt", shifted), epochs=30, patience=2)
+    metrics = train_tiny(
+        tmp_path / "model", val=write_rows(tmp_path / "val.txt", shifted), epochs=30, patience=2
+    )
     history = bundle.read_manifest(tmp_path / "model").history
     best = min(history, key=lambda row: row["val_loss"])
     assert len(history) == best["epoch"] + 2 < 30
@@ -163,8 +157,8 @@ def test_training_stops_early_and_keeps_the_best_epoch(sample_rows, train_tiny, 
 @pytest.mark.parametrize("arch", ["ngram", "textrcnn"])
 def test_balanced_weights_favour_a_rare_class(arch, train_tiny, tmp_path):
     rows = [("常见", "同样的话")] * 12 + [("少见", "同样的话")] * 6 + [("常见", "别的内容")] * 60
-    path = write(tmp_path / "rows.txt", rows)
-    val = write(tmp_path / "val.txt", [("常见", "别的内容")])
+    path = write_rows(tmp_path / "rows.txt", rows)
+    val = write_rows(tmp_path / "val.txt", [("常见", "别的内容")])
     for weights, expected in (("none", "常见"), ("balanced", "少见")):
         train_tiny(
             tmp_path / weights, train=path, val=val, test=None, arch=arch, class_weights=weights, distill=0.0
@@ -173,6 +167,7 @@ def test_balanced_weights_favour_a_rare_class(arch, train_tiny, tmp_path):
 
 
 def test_vectors_start_the_embeddings_and_their_coverage_is_told(train_tiny, tmp_path, caplog):
+    caplog.set_level("INFO")
     path = tmp_path / "vectors.txt"
     path.write_bytes("\ufeff3 3\r\n球 1 2 3 \r\n股 -2 -4 -6\r\nΩ 1 1 1\r\n".encode())
     train_tiny(tmp_path / "model", vectors=path, embedding_dim=None, learning_rate=0.0, epochs=1)
@@ -216,7 +211,7 @@ def test_going_on_from_a_model_adds_a_label_and_keeps_what_it_knew(kind, model_o
         for day in ("今夜", "明晨", "周末")
         for sky in ("暴雨", "冰雹", "雾霾")
     ]
-    path = write(tmp_path / "more.txt", weather + sample_rows[:18])
+    path = write_rows(tmp_path / "more.txt", weather + sample_rows[:18])
     cnewscls.train(path, val=path, model=tmp_path / "model", init_from=model_of(kind), learning_rate=0.01)
     assert bundle.read_manifest(tmp_path / "model").labels == (
         *bundle.read_manifest(model_of(kind)).labels,
@@ -250,16 +245,16 @@ def test_going_on_cannot_change_the_shape(tiny_model, train_tiny, tmp_path):
         train_tiny(tmp_path, init_from=tiny_model, hidden_size=13)
 
 
-def test_a_missing_card_is_an_error(train_tiny, tmp_path):
+def test_a_missing_gpu_is_an_error(train_tiny, tmp_path):
     with pytest.raises(DeviceError, match="cuda:63"):
         train_tiny(tmp_path, device="cuda:63")
 
 
 @pytest.mark.parametrize(("recipe", "arch"), [("recipe-a", "textrnn-att"), ("recipe-b", "textrcnn")])
 def test_the_recipes_train_and_flags_override_them(recipe, arch, sample_rows, tmp_path):
-    config, path = ROOT / "jobs" / f"{recipe}.toml", write(tmp_path / "rows.txt", sample_rows[:12])
+    config, path = ROOT / "jobs" / f"{recipe}.toml", write_rows(tmp_path / "rows.txt", sample_rows[:12])
     assert TrainSettings(**read_config(config)).epochs > 1
     cnewscls.train(path, val=path, model=tmp_path / "model", config=config, epochs=1)
     manifest = bundle.read_manifest(tmp_path / "model")
-    shape = manifest.network.shape
+    shape = manifest.stages[-1].shape
     assert (shape.arch, shape.embedding_dim, shape.hidden_size, len(manifest.history)) == (arch, 300, 256, 1)

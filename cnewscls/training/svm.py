@@ -4,75 +4,107 @@ All labels are updated together and a text's features are worked out again at ea
 the weight table alone, however many rows there are. A stored matrix of ten times cnews would take 4 GB.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
+from cnewscls.settings.machine import usable_cores
 from cnewscls.text.jit import add_scaled, kernel, prefetch
-from cnewscls.text.ngrams import (
-    AHEAD,
-    TERM_WEIGHT,
-    Hashing,
-    NgramModel,
-    count_ngrams,
-    scratch,
-    table_width,
-)
+from cnewscls.text.ngrams import AHEAD, TERM_WEIGHT, Hashing, NgramModel, count_ngrams, scratch, table_width
 from cnewscls.text.utf8 import buffers
+from cnewscls.training.recipe import Recipe
+from cnewscls.training.splits import folds
 
 MAX_PASSES = 30
 TOLERANCE = 0.01  # the mean violation, over the rows that count, at which a fit has converged
 BIAS_FEATURE = 0.3
 PRIOR_DOCUMENTS = 3.0
-SALIENCE_FLOOR = 0.02
+BASE_DOCUMENTS = 10.0  # a base model's importance counts as this many new documents
+IMPORTANCE_FLOOR = 0.02
 CROWDED = 1 / 6  # the share of empty buckets below which they say too little about new text
-SLEEP_MARGIN = 0.1  # a row this far beyond every margin is left out until the next full pass
+SHRINK_MARGIN = 0.1  # a row this far beyond every margin leaves the active set until the next full pass
 FULL_PASS_EVERY = 4
 ROWS_A_CALL = 20_000  # Ctrl-C is noticed between calls
+FOLDS = 4
 
 
 @dataclass(frozen=True)
-class LinearProblem:
+class Problem:
     texts: pa.LargeStringArray
-    targets: np.ndarray
+    targets: np.ndarray  # bool [rows, labels]
     costs: np.ndarray  # of each row's errors
     hashing: Hashing
-    labels: int
     use_idf: bool
-    parent: NgramModel | None  # gives the saliences, and the weights that regularisation pulls towards
-    seed: int
+    seed: int = 0
+    base: NgramModel | None = None  # its weights are those that regularisation pulls towards
+
+    @classmethod
+    def of(
+        cls,
+        texts: pa.LargeStringArray,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        recipe: Recipe,
+        seed: int,
+        base: NgramModel | None = None,
+    ) -> Self:
+        hashing = base.hashing if base else Hashing(recipe.ngram_bits, recipe.ngram_lead)
+        return cls(
+            texts,
+            targets,
+            (recipe.ngram_cost * weights).astype(np.float32),
+            hashing,
+            recipe.short,
+            seed,
+            base,
+        )
 
     def fit(self, rows: np.ndarray) -> NgramModel:
-        weights, bias = self._inherited(self.parent) if self.parent else self._blank(rows)
-        duals = np.zeros((len(self.targets), self.labels), np.float32)
-        awake = np.ones(len(self.targets), np.bool_)
+        weights, bias = self._start(rows)
+        duals = np.zeros(self.targets.shape, np.float32)
+        active = np.ones(len(self.targets), np.bool_)
         random = np.random.default_rng(self.seed)
-        state = (self.targets, self.costs, weights, bias, duals, awake)
+        state = (self.targets, self.costs, weights, bias, duals, active)
         for visit in range(MAX_PASSES):
             full = visit % FULL_PASS_EVERY == 1
-            order = random.permutation(rows if full else rows[awake[rows]])
+            order = random.permutation(rows if full else rows[active[rows]])
             parts = np.split(order, range(ROWS_A_CALL, len(order), ROWS_A_CALL))
             violation = sum(_descend(*buffers(self.texts), *self.hashing, part, *state) for part in parts)
             if full and violation <= TOLERANCE * np.count_nonzero(duals.any(axis=1)):
                 break
         return _quantised(self.hashing, weights, bias)
 
-    def _blank(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        weights = np.zeros((1 << self.hashing.bits, table_width(self.labels)), np.float32)
+    def out_of_fold(self, rows: np.ndarray, digests: np.ndarray) -> np.ndarray:
+        """For each of these rows, the scores of a model that saw neither it nor another with its digest."""
+        fold = folds(self.targets[rows], digests[rows], FOLDS, self.seed)
+        scores = np.empty((len(rows), self.targets.shape[1]), np.float32)
+
+        def score(held: int) -> None:
+            scores[fold == held] = self.fit(rows[fold != held]).score(self.texts, rows[fold == held])[0]
+
+        with ThreadPoolExecutor(min(FOLDS, usable_cores())) as pool:
+            list(pool.map(score, range(FOLDS)))
+        return scores
+
+    def _start(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        labels = self.targets.shape[1]
+        weights = np.zeros((1 << self.hashing.bits, table_width(labels)), np.float32)
         _count_documents(*buffers(self.texts), *self.hashing, rows, self.targets, weights)
         documents = weights.sum(axis=1)
         # In a crowded table an unseen n-gram shares a bucket with seen ones, so the less used half stands in.
         rare = 0.0 if np.mean(documents == 0) > CROWDED else float(np.median(documents))
-        _to_saliences(weights, self.labels, len(rows), self.use_idf, rare)
-        return weights, np.zeros(self.labels, np.float32)
-
-    def _inherited(self, parent: NgramModel) -> tuple[np.ndarray, np.ndarray]:
-        """New labels start out as the answer to nothing."""
-        weights = np.zeros((len(parent.table), table_width(self.labels)), np.float32)
-        weights[:, : parent.table.shape[1]] = parent.table
-        weights[:, 1:] *= parent.scale
-        return weights, np.pad(parent.bias, (0, self.labels - len(parent.bias)), constant_values=-1)
+        _to_importances(weights, labels, len(rows), self.use_idf, rare)
+        if not (base := self.base):
+            return weights, np.zeros(labels, np.float32)
+        (old, was_unknown), (new, unknown) = np.divmod(base.table[:, 0], 2), np.divmod(weights[:, 0], 2)
+        share = documents / (documents + np.where(was_unknown, 1, BASE_DOCUMENTS))
+        weights[:, 0] = 2 * np.rint(old + share * (new - old)) + was_unknown * unknown
+        weights[:, 1 : base.table.shape[1]] = base.table[:, 1:] * np.float32(base.scale)
+        # New labels start out as the answer to nothing.
+        return weights, np.pad(base.bias, (0, labels - len(base.bias)), constant_values=-1)
 
 
 def _quantised(hashing: Hashing, weights: np.ndarray, bias: np.ndarray) -> NgramModel:
@@ -94,16 +126,19 @@ def _count_documents(
     counts, hit = scratch(offsets, bits)
     for row in rows:
         size = count_ngrams(data[offsets[row] : offsets[row + 1]], bits, lead, counts, hit)
+        columns = np.flatnonzero(targets[row]) + 1  # a row's labels share it, and column 0 is for none
         for bucket in hit[:size]:
-            table[bucket, targets[row] + 1] += 1
+            for column in columns:
+                table[bucket, column] += 1 / len(columns)
+            table[bucket, 0] += len(columns) == 0
             counts[bucket] = 0
 
 
 @kernel
-def _to_saliences(table: np.ndarray, labels: int, rows: int, use_idf: bool, rare: float) -> None:
+def _to_importances(table: np.ndarray, labels: int, rows: int, use_idf: bool, rare: float) -> None:
     """From each bucket's documents by label, which are then zeroed.
 
-    A salience is how far below even the labels' entropy is, so an n-gram that all classes use counts for
+    An importance is how far below even the labels' entropy is, so an n-gram that all classes use counts for
     little. With `use_idf` it is the root of that times the idf, since short texts need their rare n-grams.
     """
     for bucket in range(len(table)):
@@ -114,11 +149,11 @@ def _to_saliences(table: np.ndarray, labels: int, rows: int, use_idf: bool, rare
             for label in range(labels):
                 share = (table[bucket, label + 1] + PRIOR_DOCUMENTS / labels) / (documents + PRIOR_DOCUMENTS)
                 evenness -= share * np.log(share) / np.log(labels)
-        salience = (1 + SALIENCE_FLOOR - evenness) / (1 + SALIENCE_FLOOR)
+        importance = (1 + IMPORTANCE_FLOOR - evenness) / (1 + IMPORTANCE_FLOOR)
         if use_idf:
-            salience = np.sqrt(salience) * (1 - np.log(1 + documents) / (1 + np.log(1 + rows)))
+            importance = np.sqrt(importance) * (1 - np.log(1 + documents) / (1 + np.log(1 + rows)))
         table[bucket] = 0
-        table[bucket, 0] = 2 * np.rint(salience * 16383) + (documents <= rare)
+        table[bucket, 0] = 2 * np.rint(importance * 16383) + (documents <= rare)
 
 
 @kernel
@@ -133,7 +168,7 @@ def _descend(
     weights: np.ndarray,
     bias: np.ndarray,
     duals: np.ndarray,
-    awake: np.ndarray,
+    active: np.ndarray,
 ) -> float:
     """Solve for each row's dual variables in turn; return the sum of the rows' worst violations."""
     width = weights.shape[1]
@@ -155,7 +190,7 @@ def _descend(
         length, ridge = max(np.sqrt(squares), 1.0), 0.5 / costs[row]
         worst, nearest = 0.0, np.inf
         for label in range(len(bias)):
-            sign = 1.0 if label == targets[row] else -1.0
+            sign = 1.0 if targets[row, label] else -1.0
             slack = sign * (sums[label + 1] / length + bias[label]) - 1
             curvature = 1 + BIAS_FEATURE**2 + ridge
             change = max(-duals[row, label], -(slack + ridge * duals[row, label]) / curvature)
@@ -163,7 +198,7 @@ def _descend(
             steps[label + 1] = sign * change / length
             bias[label] += sign * change * BIAS_FEATURE**2
             worst, nearest = max(worst, abs(change) * curvature), min(nearest, slack)
-        awake[row] = worst > 0 or nearest < SLEEP_MARGIN
+        active[row] = worst > 0 or nearest < SHRINK_MARGIN
         total += worst
         if worst > 0:
             for place in range(size):

@@ -3,10 +3,9 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cnewscls.text.encoder import TextEncoder
 from cnewscls.text.rows import excerpts
 from cnewscls.text.segmenters import PlainSegmenter, spaced
-from cnewscls.text.vocabulary import Vocabulary
+from cnewscls.text.vocabulary import Tokenizer, Vocabulary
 
 VOCABULARY = Vocabulary.of(["股市", "上涨", "大", "跌"])
 
@@ -16,7 +15,7 @@ def array(texts):
 
 
 def encode(texts, max_chars=100, max_tokens=100, split_unknown=False):
-    encoder = TextEncoder(PlainSegmenter(False), VOCABULARY, max_chars, 0, max_tokens, split_unknown)
+    encoder = Tokenizer(PlainSegmenter(False), VOCABULARY, max_chars, 0, max_tokens, split_unknown)
     encoded = encoder(array(texts), np.arange(len(texts)))
     return [row.tolist() for row in np.split(encoded.ids.values, encoded.ids.offsets[1:-1])], encoded
 
@@ -63,4 +62,4 @@ def test_a_large_vocabulary_gives_every_word_its_line(tmp_path):
 
 
 def test_ids_are_spelled_back():
-    assert VOCABULARY.spell(np.array([[2, 1, 3], [5, 0, 0]], np.int32)).to_pylist() == ["股市 上涨", "跌"]
+    assert VOCABULARY.decode(np.array([[2, 1, 3], [5, 0, 0]], np.int32)).to_pylist() == ["股市 上涨", "跌"]

@@ -12,12 +12,14 @@ from cnewscls.training.corpus import Corpus
 
 SHORT_TEXT_BYTES = 200  # about 70 characters
 FEW_ROWS = 10_000  # under this many articles, each is shown nearly whole and the teacher counts for more
-NETWORK_CHARS, TEXT_CHARS = 800, 10_000
+ENCODER_CHARS, NETWORK_CHARS, TEXT_CHARS = 128, 800, 10_000
 MAX_TABLE_CELLS = 1 << 25
+VALIDATION_ROWS = 10_000
+ENCODER_VALIDATION_CHARS = 100_000
 
 
 @dataclass(frozen=True)
-class Plan:
+class Recipe:
     """The settings that may be None in TrainSettings, all decided."""
 
     short: bool  # headlines, not articles
@@ -25,6 +27,7 @@ class Plan:
     ngram_lead: int
     ngram_cost: float
     network_share: float
+    embedding_dim: int
     hidden_size: int
     max_chars: int
     max_tokens: int
@@ -40,35 +43,48 @@ class Plan:
 
 def reading_limit(settings: TrainSettings) -> int:
     """How much of a text is cleaned: what the n-gram model reads, and where a network's tail comes from."""
-    if settings.has_network:
+    if settings.arch != "ngram":
         return max(TEXT_CHARS, settings.max_chars or 0)
     return settings.max_chars or TEXT_CHARS
 
 
-def make_plan(settings: TrainSettings, train: Corpus, labels: int) -> Plan:
+def most_validation_rows(settings: TrainSettings, sample: Corpus) -> int:
+    """More than VALIDATION_ROWS would add little to a choice or a fit. An encoder can afford fewer."""
+    if settings.arch != "encoder" or not sample:
+        return VALIDATION_ROWS
+    chars = np.minimum(sample.sizes / 3, settings.max_chars or ENCODER_CHARS).mean()
+    return min(VALIDATION_ROWS, round(ENCODER_VALIDATION_CHARS / (chars + 2)))
+
+
+def make_recipe(settings: TrainSettings, train: Corpus, labels: int) -> Recipe:
     short, rows = bool(np.median(train.sizes) < SHORT_TEXT_BYTES), len(train)
     few_articles = not short and rows < FEW_ROWS
     # Articles score as well from a table that fits the processor's cache, which matters where it is served.
-    bits = 18 if settings.has_gate and not short else 20
+    bits = 18 if "ngram" in settings.stages and not short else 20
     most_bits = min(bits, (MAX_TABLE_CELLS // table_width(labels)).bit_length() - 1)
     epochs = settings.epochs or min(8, max(2, round((540_000 if short else 200_000) / rows)))
-    plan = Plan(
+    encoder = settings.arch == "encoder"
+    chars = settings.max_chars or {"ngram": TEXT_CHARS, "encoder": ENCODER_CHARS}.get(
+        settings.arch, NETWORK_CHARS
+    )
+    recipe = Recipe(
         short=short,
         ngram_bits=min(most_bits, max(12, int(train.sizes.sum()).bit_length())),
-        ngram_lead=4 if short else 32,
-        ngram_cost=0.7 if short else 3.0,
-        network_share=0.1 if short else 0.02,
+        ngram_lead=(0 if settings.multi_label else 4) if short else 32,
+        ngram_cost=0.7 if short and not settings.multi_label else 3.0,
+        network_share=0.15 if encoder else 0.1 if short else 0.02,
+        embedding_dim=64,
         hidden_size=32 if settings.cascade else 64,
-        max_chars=NETWORK_CHARS,
-        max_tokens=settings.max_chars or NETWORK_CHARS,
+        max_chars=chars,
+        max_tokens=chars,
         min_count=3 if rows > 1000 else 2,
         window=512 if few_articles else 64,
         distill=0.9 if few_articles else 0.5,
-        dropout=0.2 if short else 0.0,
+        dropout=0.1 if encoder else 0.2 if short else 0.0,
         learning_rate=0.002 if settings.init_from else 0.01,
         batch_size=min(256 if short else 64, max(8, 2 ** int(math.log2(max(rows // 64, 1))))),
         epochs=epochs,
         patience=max(3, epochs // 2),
     )
-    given = {field.name: getattr(settings, field.name, None) for field in dataclasses.fields(plan)}
-    return dataclasses.replace(plan, **{name: value for name, value in given.items() if value is not None})
+    given = {field.name: getattr(settings, field.name, None) for field in dataclasses.fields(recipe)}
+    return dataclasses.replace(recipe, **{name: value for name, value in given.items() if value is not None})

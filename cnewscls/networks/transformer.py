@@ -1,0 +1,36 @@
+"""A pretrained encoder with a classifier on top."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cnewscls.networks.recurrent import masked_maximum
+
+
+class EncoderClassifier(nn.Module):
+    """A label scores the mean of the tokens' states, for topics, plus its best token, for single phrases."""
+
+    def __init__(self, encoder: Any, labels: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.encoder.pooler = None  # BERT's sentence head, which nothing here reads
+        self.dropout = nn.Dropout(dropout)
+        self.output = nn.Linear(encoder.config.hidden_size, labels)
+        self.token_output = nn.Linear(encoder.config.hidden_size, labels, bias=False)
+
+    def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        lengths = lengths.to(ids.device)[:, None]
+        real = torch.arange(ids.shape[1], device=ids.device) < lengths
+        states = self.dropout(self.encoder(input_ids=ids.long(), attention_mask=real.long())[0])
+        mean = ((real.to(states.dtype) / lengths).unsqueeze(1) @ states).squeeze(1)
+        return self.output(mean) + masked_maximum(self.token_output(states), ~real.unsqueeze(2))
+
+    def freeze_bottom(self, share: float) -> None:
+        """Leave the embeddings, and this share of the layers, as they were pretrained."""
+        count = self.encoder.config.num_hidden_layers
+        stacks = (part for part in self.encoder.modules() if isinstance(part, nn.ModuleList))
+        # A family that shares its layers has no such stack, and is tuned whole.
+        if layers := next((stack for stack in stacks if len(stack) == count), None):
+            self.encoder.requires_grad_(False)
+            layers[int(share * count) :].requires_grad_(True)

@@ -1,0 +1,206 @@
+"""What a model predicts. Only a task turns labels into targets, and scores into labels."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, Self
+
+import numpy as np
+
+from cnewscls.errors import InputError
+
+MAX_THRESHOLDS_BYTES = 1 << 20
+UNLIKELY = 0.02  # no threshold is looked for below this probability
+_TINY = np.finfo(np.float32).tiny
+
+Gold = Sequence[tuple[str, ...]] | np.ndarray  # each row's true labels
+
+
+@dataclass(frozen=True)
+class Task:
+    """One label a row. Matrices are [rows, labels], and a row that was not scored holds NaN."""
+
+    multi_label: ClassVar[bool] = False
+
+    labels: tuple[str, ...]
+    level_separator: str | None = None
+    thresholds: tuple[float, ...] = ()  # each label's least probability; no row reaches a threshold of 1
+    separator: str = "|"  # between a row's labels, where they are written as one text
+    allows_none: bool = False  # whether some training rows had no label
+
+    def encode(self, gold: Gold) -> np.ndarray:
+        """The targets, as booleans. A label that the model lacks leaves no mark."""
+        places = {label: place for place, label in enumerate(self.labels)}
+        codes: dict[tuple[str, ...], int] = {}
+        rows = np.fromiter((codes.setdefault(names, len(codes)) for names in gold), np.int64, len(gold))
+        distinct = np.zeros((len(codes), len(self.labels)), np.bool_)
+        for names, code in codes.items():
+            distinct[code, [places[name] for name in names if name in places]] = True
+        return distinct[rows]
+
+    def learnable(self, targets: np.ndarray) -> np.ndarray:
+        """The rows whose true answer the model could give."""
+        return targets.max(axis=1) > 0
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        return softmax(logits)
+
+    def certainty(self, probabilities: np.ndarray) -> np.ndarray:
+        """How sure each row's whole answer is. Reading on, or a later stage, is for the least sure."""
+        return probabilities.max(axis=1)
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        """Each row's labels, as booleans."""
+        return _best_only(probabilities)
+
+    def candidates(self, probabilities: np.ndarray) -> np.ndarray:
+        """The labels that some threshold would keep."""
+        return _best_only(probabilities)
+
+    def below_threshold(self, probabilities: np.ndarray) -> np.ndarray:
+        """The rows that the thresholds leave without an answer."""
+        if not self.thresholds:
+            return np.zeros(len(probabilities), np.bool_)
+        return probabilities.max(axis=1) < self._limits[probabilities.argmax(axis=1)]
+
+    def right(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The rows that get exactly their true labels."""
+        return (self.decide(self.probabilities(logits)) == targets).all(axis=1)
+
+    def doubt(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """By how much the scores speak against each row's targets. It is above 0 where they disagree."""
+        return np.where(targets, -np.inf, logits).max(axis=1) - logits[targets]
+
+    def log_odds(self, probabilities: np.ndarray, label: str) -> np.ndarray:
+        """Unlike a probability, they still move when the model is all but certain."""
+        known, column = np.nan_to_num(probabilities, nan=1).clip(_TINY), self.labels.index(label)
+        return np.log(known[:, column]) - np.log(np.delete(known, column, axis=1).sum(axis=1).clip(_TINY))
+
+    def parent(self, label: str) -> str:
+        """A label's first level."""
+        return label.partition(self.level_separator)[0] if self.level_separator else label
+
+    @cached_property
+    def parents(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(self.parent, self.labels)))
+
+    @cached_property
+    def parent_places(self) -> np.ndarray:
+        """For each label, its first level's place in `parents`."""
+        return np.array([self.parents.index(self.parent(label)) for label in self.labels])
+
+    def parent_confidence(self, probabilities: np.ndarray, best: np.ndarray) -> np.ndarray:
+        """The probability of the best label's first level, which is that of all its labels together."""
+        siblings = self.parent_places[:, None] == self.parent_places
+        return np.minimum((probabilities * siblings[best]).sum(axis=1), 1)
+
+    def with_thresholds(self, path: str) -> Self:
+        """A label that the file leaves out keeps the threshold that it has."""
+        found, own = _read_thresholds(path, self.labels), self.thresholds or [0.0] * len(self.labels)
+        thresholds = (found.get(label, limit) for label, limit in zip(self.labels, own, strict=True))
+        return dataclasses.replace(self, thresholds=tuple(map(float, thresholds)))
+
+    @cached_property
+    def _limits(self) -> np.ndarray:
+        limits = np.array(self.thresholds or [0.5] * len(self.labels))
+        return np.where(limits < 1, limits, np.inf)
+
+
+@dataclass(frozen=True)
+class MultiLabelTask(Task):
+    """Any number of labels a row: those whose own probability reaches their threshold."""
+
+    multi_label: ClassVar[bool] = True
+
+    strict: bool = False  # with the user's thresholds, even the best label must reach its own
+
+    def learnable(self, targets: np.ndarray) -> np.ndarray:
+        return np.ones(len(targets), np.bool_)
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """Where every row has a label, they are the probabilities given that."""
+        own = sigmoid(logits)
+        if not self.allows_none:
+            some = 1 - (1 - own).prod(axis=1)
+            faint = some < 1e-3  # where that difference has lost its digits, the sum is as good
+            some[faint] = own[faint].sum(axis=1)
+            own /= some[:, None]
+            np.minimum(own, 1, out=own)
+        return own
+
+    def certainty(self, probabilities: np.ndarray) -> np.ndarray:
+        closest = 0.5 + np.abs(probabilities - 0.5).min(axis=1)
+        return closest if self.allows_none else np.minimum(closest, probabilities.max(axis=1))
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        chosen = probabilities >= self._limits
+        if not (self.allows_none or self.strict):
+            bare = np.flatnonzero(~chosen.any(axis=1))
+            chosen[bare] = _best_only(probabilities[bare])
+        return chosen
+
+    def candidates(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities >= UNLIKELY
+
+    def below_threshold(self, probabilities: np.ndarray) -> np.ndarray:
+        if self.allows_none or not self.strict:
+            return np.zeros(len(probabilities), np.bool_)
+        return ~self.decide(probabilities).max(axis=1)
+
+    def doubt(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.where(targets, -logits, logits).max(axis=1)
+
+    def log_odds(self, probabilities: np.ndarray, label: str) -> np.ndarray:
+        own = np.nan_to_num(probabilities[:, self.labels.index(label)], nan=1 / (len(self.labels) + 1))
+        return np.log(own.clip(_TINY)) - np.log((1 - own).clip(1e-8))
+
+    def with_thresholds(self, path: str) -> Self:
+        return dataclasses.replace(super().with_thresholds(path), strict=True)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    # Labels first: numpy reduces a long axis many times faster than a short one.
+    columns = np.array(logits.T, order="C")
+    columns -= columns.max(axis=0)
+    np.exp(columns, out=columns)
+    columns /= columns.sum(axis=0)
+    return columns.T
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    odds = np.clip(logits, -60, 30)
+    np.exp(odds, out=odds)
+    odds /= 1 + odds
+    return odds
+
+
+def _best_only(probabilities: np.ndarray) -> np.ndarray:
+    chosen, rows = np.zeros(probabilities.shape, np.bool_), np.arange(len(probabilities))
+    chosen[rows, probabilities.argmax(axis=1)] = ~np.isnan(probabilities[:, 0])
+    return chosen
+
+
+def _read_thresholds(path: str, labels: Sequence[str]) -> dict[str, float]:
+    remedy = "`cnewscls evaluate --save-thresholds` writes such a file."
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_THRESHOLDS_BYTES + 1)
+        if len(content) > MAX_THRESHOLDS_BYTES:
+            raise ValueError("it is over the limit of 1 MiB")
+        pairs = json.loads(content, object_pairs_hook=tuple)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read as UTF-8 JSON ({error}). {remedy}") from error
+    if not isinstance(pairs, tuple):
+        raise InputError(f"{path} must hold one JSON object, from label to threshold. {remedy}")
+    found: dict[str, float] = {}
+    for label, limit in pairs:
+        if label not in labels:
+            raise InputError(f"{path}: the model has no label {label!r}. `cnewscls info` lists its labels.")
+        if type(limit) not in (int, float) or not 0 <= limit <= 1:
+            raise InputError(f"{path}: the threshold of {label!r} must be from 0 to 1, not {limit!r:.40}.")
+        if found.setdefault(label, limit) != limit:
+            raise InputError(f"{path} gives {label!r} two thresholds. Delete one.")
+    return found

@@ -1,0 +1,55 @@
+"""The base model, which `--init-from` goes on from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cnewscls import bundle
+from cnewscls.errors import ModelError, UsageError
+
+# Settings that a new run could change only by throwing the old weights away.
+FIXED = {
+    *("arch", "cascade", "cell", "layers", "embedding_dim", "hidden_size", "projection", "multi_label"),
+    *("clean", "segmenter", "split_unknown", "pkuseg_model", "user_dict", "ngram_bits", "ngram_lead"),
+}
+KEPT = ("max_chars", "tail_share", "max_tokens", "label_separator", "level_separator")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    folder: Path
+    manifest: bundle.Manifest
+
+    @classmethod
+    def open(cls, folder: str) -> "BaseModel":
+        def verified(folder: Path, manifest: bundle.Manifest) -> "BaseModel":
+            bundle.verify(folder, manifest.files | manifest.checkpoint)
+            return cls(folder, manifest)
+
+        return bundle.load_whole(folder, verified)
+
+    def load(self, load: Callable[[Path, bundle.Manifest], T]) -> T:
+        """Its parts are loaded minutes apart, and must all be the same model's."""
+
+        def checked(folder: Path, manifest: bundle.Manifest) -> T:
+            if manifest.model_hash("") != self.manifest.model_hash(""):
+                raise ModelError(f"{folder} was replaced while training went on from it. Run again.")
+            return load(folder, manifest)
+
+        return bundle.load_whole(self.folder, checked)
+
+    def inherited(self, given: dict[str, Any]) -> dict[str, Any]:
+        theirs = {"multi_label": False} | self.manifest.settings
+        if ngram := self.manifest.stage(bundle.NgramSpec):  # the first release stored None for these
+            theirs |= {"ngram_bits": ngram.bits, "ngram_lead": ngram.lead}
+        for name in sorted(FIXED & given.keys()):
+            if given[name] not in (None, theirs.get(name)):
+                raise UsageError(
+                    f"--init-from keeps the model's {name}, {theirs.get(name)!r}: not {given[name]!r}."
+                )
+        if theirs.get("max_tokens") == theirs.get("max_chars"):
+            theirs.pop("max_tokens", None)  # it only followed that limit, and follows a new one
+        kept = {name: theirs[name] for name in (*FIXED, *KEPT) if name in theirs}
+        return kept | {name: value for name, value in given.items() if value is not None}

@@ -1,0 +1,130 @@
+"""Choosing torch's device, proving that it works, and running a module on it."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cnewscls.bundle import Shape
+from cnewscls.errors import DeviceError, first_line
+from cnewscls.inference import cuda
+from cnewscls.inference.runners import CUDA_ROWS, Inputs, by_length, in_input_order
+from cnewscls.networks.recurrent import build_network
+
+logger = logging.getLogger(__name__)
+
+CPU_WORDS, CUDA_WORDS = 1 << 13, 1 << 16  # a batch
+_cudnn_flags = threading.Lock()
+
+
+def choose_device(name: str) -> torch.device:
+    """torch counts a GPU even where its driver is too old, so a step is taken on it."""
+    if name == "cpu":
+        return torch.device("cpu")
+    device = torch.device("cuda", int(name.partition(":")[2] or 0))
+    try:
+        try_training(device)
+    except DeviceError as error:
+        if name != "auto":
+            raise DeviceError(
+                f"--device {name} does not work: {error}\nPass --device cpu to go on without a GPU."
+            ) from error
+        logger.info("Device: cpu (%s).", error)
+        return torch.device("cpu")
+    return device
+
+
+def try_training(device: torch.device) -> None:
+    """Raises DeviceError with the cause."""
+    driver = cuda.find_driver()
+    check_build(driver.cuda_major, torch.version.cuda)
+    if device.index >= len(driver.gpus):
+        raise DeviceError(f"there is no GPU {device.index}; the driver sees {len(driver.gpus)}")
+    take_step(device)
+
+
+def check_build(driver_major: int, built_for: str | None) -> None:
+    """`built_for` is the CUDA version of the installed torch, or None for its CPU build."""
+    if not built_for:
+        raise DeviceError("the installed torch is the CPU build. Replace it with a CUDA build")
+    if driver_major < int(built_for.split(".")[0]):
+        raise DeviceError(
+            f"the driver supports CUDA {driver_major}, but torch is built for {built_for}. "
+            + cuda.CUDA_12_REMEDY
+        )
+
+
+def take_step(device: torch.device | str) -> None:
+    shape = Shape(
+        "textrnn", "lstm", layers=1, embedding_dim=8, hidden_size=8, projection=0, words=4, labels=2
+    )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            network = build_network(shape).to(device)
+        loss = network(torch.tensor([[2, 3], [2, 0]], device=device), torch.tensor([2, 1])).sum()
+        loss.backward()
+        loss.item()  # waits for the GPU, whose errors come late
+    except (RuntimeError, AssertionError) as error:
+        raise DeviceError(f"torch failed: {first_line(error)}") from error
+
+
+def half_precision(device: torch.device) -> torch.dtype | None:
+    if device.type != "cuda":
+        return None
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def encoder_precision(device: torch.device) -> torch.dtype | None:
+    """Unlike an LSTM, a transformer also gains from bf16 on a CPU that has those instructions."""
+    native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return torch.bfloat16 if native else half_precision(device)
+
+
+@contextmanager
+def working_on(device: torch.device, remedy: str) -> Iterator[None]:
+    """Leave the caller's random state as it was, and say what to do about a full GPU."""
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise DeviceError(f"{device} is out of memory. {remedy}, or pass --device cpu.") from error
+
+
+def seed(device: torch.device, value: int) -> None:
+    """`torch.manual_seed` would seed every GPU."""
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(value)
+
+
+def forward(network: nn.Module, ids: np.ndarray, lengths: np.ndarray) -> torch.Tensor:
+    device = next(network.parameters()).device
+    return network(torch.from_numpy(ids.astype(np.int64)).to(device), torch.from_numpy(lengths).long())
+
+
+class TorchRunner:
+    """Runs a module in the place of its exported graph."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+        self.device = str(next(network.parameters()).device)
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        batches = list(
+            by_length(inputs.lengths, CPU_WORDS if self.device == "cpu" else CUDA_WORDS, CUDA_ROWS)
+        )
+        return in_input_order(batches, [self._run(inputs.feed(rows)) for rows in batches])
+
+    @torch.no_grad()
+    def _run(self, feed: dict[str, Any]) -> np.ndarray:
+        if self.device == "cpu":
+            return forward(self.network, **feed).numpy()
+        # With TF32, these scores would differ from the exported model's.
+        with _cudnn_flags, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return forward(self.network, **feed).cpu().numpy()

@@ -1,0 +1,184 @@
+"""Fitting a recurrent network, from its vocabulary to its checkpoint, and tracing it."""
+
+import logging
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cnewscls import bundle
+from cnewscls.errors import UsageError
+from cnewscls.formats.words import read_user_words
+from cnewscls.inference.scorer import calibrated
+from cnewscls.inference.stages.network import NetworkStage, load_tokenizer
+from cnewscls.networks import tracing
+from cnewscls.networks.recurrent import FusedLayer, Network, build_network
+from cnewscls.text.rows import PAD, Ids
+from cnewscls.text.segmenters import create_segmenter
+from cnewscls.text.vocabulary import RESERVED, Tokenizer, Vocabulary
+from cnewscls.training import devices, embeddings, loop
+from cnewscls.training.batches import Batches
+from cnewscls.training.stages import Fitted, Job, Traced, random_trials
+from cnewscls.training.words import choose_vocabulary, count_words, encode_rows
+
+logger = logging.getLogger(__name__)
+
+SHORT_TEXT_SOFTENING = 2  # the teacher knows whole headlines by heart, and windows of articles only roughly
+MEMORY_STEPS = 100
+
+
+def fit(job: Job, teacher: Fitted | None) -> Fitted:
+    settings, splits = job.settings, job.splits
+    teacher = teacher if job.recipe.distill else None
+    job.progress("Segmenting", None)
+    tokenizer = _tokenizer(job)
+    tokenizer.segmenter.save(job.folder / bundle.SEGMENTER)
+    tokenizer.vocabulary.save(job.folder / bundle.SERVING)
+    ids = encode_rows(tokenizer, splits.train.texts, splits.rows)
+    val_ids = encode_rows(tokenizer, splits.val.texts, np.arange(len(splits.val)))
+    job.progress("Starting the embeddings", None)
+    with devices.working_on(job.device, "Lower --batch-size or --window"):
+        shape, network = _new_network(job, teacher, tokenizer.vocabulary, ids)
+        logger.info(
+            "Training %s on %s: %d words known, %d read.",
+            shape.arch,
+            job.device,
+            shape.words,
+            len(ids.values),
+        )
+        table = network.to(job.device).encoder.embedding.weight
+        dense = [parameter for parameter in network.parameters() if parameter is not table]
+        # The embeddings' lazy Adam touches only a batch's words, and not the whole table.
+        optimisers = (
+            torch.optim.SparseAdam([table]),
+            torch.optim.AdamW(dense, weight_decay=settings.weight_decay, fused=True),
+        )
+        batches = _batches(job, teacher, tokenizer.vocabulary, ids)
+        half = devices.half_precision(job.device)
+        history = loop.Loop(job, job.recipe, network, optimisers, half, batches, val_ids).run()
+    spec = bundle.NetworkSpec(
+        shape=shape,
+        segmenter=settings.segmenter,
+        head_chars=tokenizer.head_chars,
+        tail_chars=tokenizer.tail_chars,
+        max_tokens=tokenizer.max_tokens,
+        split_unknown=tokenizer.split_unknown,
+    )
+    stage = NetworkStage(tokenizer, settings.segmenter == "char", devices.TorchRunner(network))
+    return Fitted(spec, stage, history, {"embedding_dim": shape.embedding_dim})
+
+
+def restore(folder: Path, manifest: bundle.Manifest, device: str) -> devices.TorchRunner:
+    return devices.TorchRunner(load_network(folder, manifest).to(devices.choose_device(device)))
+
+
+def trace(folder: Path, manifest: bundle.Manifest, precision: str) -> Traced:
+    return trace_network(load_network(folder, manifest), precision)
+
+
+def trace_network(network: Network, precision: str) -> Traced:
+    layers = network.encoder.layers
+    if precision == "int8" and not isinstance(layers[0], torch.nn.LSTM):
+        cell = type(layers[0]).__name__.lower()
+        raise UsageError(
+            f"onnxruntime has int8 kernels for LSTM only, and this model's cell is {cell}. Use fp32."
+        )
+    trials = list(random_trials(devices.TorchRunner(network), network.encoder.embedding.num_embeddings, 1000))
+    network.encoder.layers = torch.nn.ModuleList(map(FusedLayer, layers))
+    return Traced(tracing.trace(network, precision, ["LSTM"]), trials)
+
+
+def load_network(folder: Path, manifest: bundle.Manifest) -> Network:
+    return loop.load_checkpoint(folder, manifest, lambda: build_network(_spec(manifest).shape))
+
+
+def _spec(manifest: bundle.Manifest) -> bundle.NetworkSpec:
+    spec = manifest.stage(bundle.NetworkSpec)
+    assert spec
+    return spec
+
+
+def _tokenizer(job: Job) -> Tokenizer:
+    settings, recipe = job.settings, job.recipe
+    tail = int(recipe.max_chars * settings.tail_share)
+    head = recipe.max_chars - tail
+    if job.base:
+        theirs = job.base.load(lambda folder, manifest: load_tokenizer(folder, _spec(manifest)))
+        segmenter, known = theirs.segmenter, theirs.vocabulary.words[len(RESERVED) :]
+    else:
+        segmenter, known = create_segmenter(settings, read_user_words(settings.user_dict)), []
+    counts = count_words(job.splits.train.texts, job.splits.rows, segmenter, head, tail)
+    vocabulary = choose_vocabulary(
+        counts, settings.vocab_size, recipe.min_count, settings.split_unknown, known
+    )
+    return Tokenizer(segmenter, vocabulary, head, tail, recipe.max_tokens, settings.split_unknown)
+
+
+def _new_network(
+    job: Job, teacher: Fitted | None, vocabulary: Vocabulary, ids: Ids
+) -> tuple[bundle.Shape, Network]:
+    settings, recipe = job.settings, job.recipe
+    given = embeddings.read_vectors(settings.vectors, vocabulary) if settings.vectors else None
+    size = settings.embedding_dim or (given[1].shape[1] if given else recipe.embedding_dim)
+    if given and given[1].shape[1] != size:
+        raise UsageError(
+            f"{settings.vectors} has {given[1].shape[1]} numbers a word, but --embedding-dim is {size}."
+        )
+    sizes = (settings.layers, size, recipe.hidden_size, settings.projection, len(vocabulary))
+    shape = bundle.Shape(settings.arch, settings.cell, *sizes, len(job.task.labels))
+    devices.seed(job.device, settings.seed)
+    network = build_network(shape, recipe.dropout)
+    loop.start_from_priors(network.output, job)
+    if settings.cell == "lstm" and recipe.window and not recipe.short:
+        _lengthen_memory(network, recipe.hidden_size)
+    table = network.encoder.embedding.weight.detach().numpy()
+    table *= embeddings.SPREAD
+    if job.base:
+        table[:] = 0  # new words start by meaning nothing
+        loop.inherit(network, job.base.load(load_network))
+    elif given:
+        table[given[0]] = given[1]
+    else:
+        if settings.topic_vectors:
+            topics = embeddings.topic_vectors(ids, len(table), size, settings.seed)
+            table[:, : topics.shape[1]] = topics
+        if teacher and 2 * shape.labels <= size:
+            scores = teacher.word_scores(
+                vocabulary.decode(np.arange(len(vocabulary), dtype=np.int32)[:, None])
+            )
+            if scores is not None:
+                table[:, -shape.labels :] = embeddings.label_vectors(scores)
+    table[PAD] = 0
+    return shape, network
+
+
+def _batches(job: Job, teacher: Fitted | None, vocabulary: Vocabulary, ids: Ids) -> Batches:
+    recipe, rows = job.recipe, job.splits.rows
+    softening = SHORT_TEXT_SOFTENING if recipe.short and not job.task.multi_label else 1
+
+    def teach(windows: np.ndarray) -> np.ndarray:
+        assert teacher
+        logits = calibrated(teacher.logits(vocabulary.decode(windows)), teacher.spec)
+        return job.task.probabilities(logits / np.float32(softening))
+
+    return Batches(
+        ids=ids,
+        targets=job.targets[rows],
+        weights=job.weights[rows],
+        size=recipe.batch_size,
+        seed=job.settings.seed,
+        window=recipe.window,
+        word_dropout=job.settings.word_dropout,
+        distill=recipe.distill,
+        teacher=teach if teacher else None,
+    )
+
+
+def _lengthen_memory(network: Network, size: int) -> None:
+    """Start the cells as running means over 1 to MEMORY_STEPS steps, so that what windows teach holds for
+    whole articles."""
+    forget = torch.linspace(0, math.log(MEMORY_STEPS), size)
+    for name, bias in network.encoder.layers.state_dict().items():
+        if "bias_ih" in name:
+            bias[: 2 * size] = torch.cat([-forget, forget])

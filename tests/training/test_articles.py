@@ -1,0 +1,57 @@
+"""Long texts, whose defaults differ from those of headlines."""
+
+import random
+
+import numpy as np
+import pytest
+
+import cnewscls
+from cnewscls import bundle
+from cnewscls.text.rows import text_array
+from cnewscls.training.stages import checkpoint_scorer
+from tests.conftest import read_sample, write_rows
+
+
+def articles(path, split, count, sentences):
+    """Each is sentences of its own class, with a third from any class."""
+    rows, chance = read_sample(split), random.Random(count)
+    made = []
+    for label, _ in chance.choices(rows, k=count):
+        own = [row for row in rows if row[0] == label]
+        made.append(
+            (
+                label,
+                "".join(chance.choice(rows if chance.random() < 1 / 3 else own)[1] for _ in range(sentences)),
+            )
+        )
+    return write_rows(path, made)
+
+
+def test_a_network_learns_articles_from_windows_and_better_with_a_teacher(tmp_path):
+    data = {
+        "train": articles(tmp_path / "a.txt", "train", 120, 8),
+        "val": articles(tmp_path / "b.txt", "test", 120, 8),
+    }
+    small = {"segmenter": "char", "embedding_dim": 24, "hidden_size": 12, "epochs": 4, "window": 64}
+    taught = cnewscls.train(model=tmp_path / "taught", **data, **small)["validation"]["accuracy"]
+    alone = cnewscls.train(model=tmp_path / "alone", distill=0.0, **data, **small)["validation"]["accuracy"]
+    settings = bundle.read_manifest(tmp_path / "taught").settings
+    assert (settings["distill"], settings["dropout"], settings["ngram_lead"]) == (0.9, 0, 32)
+    assert taught > max(0.7, alone + 0.05)
+
+
+@pytest.mark.parametrize("early_exit", [True, False])
+def test_long_texts_get_an_early_exit_that_changes_almost_no_answer(early_exit, tmp_path):
+    train, val = (articles(tmp_path / f"{count}.txt", "train", count, 40) for count in (300, 1000))
+    cnewscls.train(train, val=val, model=tmp_path / "model", arch="ngram", early_exit=early_exit)
+    scorer = checkpoint_scorer(tmp_path / "model", "cpu")
+    assert (bool(scorer.manifest.early_exit), scorer.manifest.format) == (early_exit, 1 + early_exit)
+    texts = text_array(
+        [
+            line[3:]
+            for line in articles(tmp_path / "new.txt", "train", 500, 40).read_text("utf-8").split("\n")[:-1]
+        ]
+    )
+    early, whole = scorer.score(texts), scorer.score(texts, early_exit=False)
+    assert np.mean(early.best == whole.best) > 0.99
+    assert (early.counts["words"] < 0.8 * whole.counts["words"]) == early_exit

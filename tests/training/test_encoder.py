@@ -1,0 +1,124 @@
+"""An encoder that is fine-tuned and served."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import cnewscls
+from cnewscls import Classifier, bundle
+from cnewscls.evaluation.predict import predict
+from cnewscls.inference.scorer import Scorer
+from cnewscls.settings.scoring import RuntimeOptions
+from cnewscls.text.rows import text_array
+from cnewscls.training import loop
+from cnewscls.training.stages import checkpoint_scorer, encoder
+from tests.conftest import pass_rows_on, train_encoder, write_rows
+
+
+@pytest.fixture(scope="module")
+def model(tiny_encoder, tmp_path_factory):
+    """A cascade, whose pretrained encoder is gone by the time that it is exported."""
+    folder = tmp_path_factory.mktemp("cascade")
+    source = shutil.copytree(tiny_encoder, folder / "source")
+    train_encoder(folder / "model", source, cascade=True)
+    shutil.rmtree(source)
+    pass_rows_on(folder / "model")
+    cnewscls.export_onnx(folder / "model")
+    return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def texts(sample_rows):
+    return [text[: 2 + row * 7 % 30] for row, (_, text) in enumerate(sample_rows[::5])] + ["[SEP]球" * 99]
+
+
+def test_it_learns_and_sees_only_the_unsure_rows_alone_or_in_a_batch(model, texts):
+    scorer = Scorer.load(model, RuntimeOptions("cpu"))
+    assert (scorer.manifest.format, scorer.manifest.architecture) == (2, "ngram + encoder")
+    assert scorer.manifest.metrics["cascade"]["network_accuracy"] > 0.5
+    scores = scorer.score(text_array(texts))
+    assert 0 < scores.counts["passed_on"] < len(texts)
+    alone = np.concatenate([scorer.score(text_array([text])).probabilities for text in texts])
+    np.testing.assert_allclose(scores.probabilities, alone, atol=1e-5)
+    np.testing.assert_allclose(
+        alone, checkpoint_scorer(model, "cpu").score(text_array(texts)).probabilities, atol=1e-5
+    )
+    assert predict(scorer, ["球队赢得比赛"], 1, with_words=True)[0]["words"]
+
+
+def test_a_users_text_is_never_taken_for_a_special_token(model):
+    subwords = Scorer.load(model, RuntimeOptions("cpu")).stages[1].subwords
+    ids = subwords(text_array(["球[SEP]队[MASK]"]), np.arange(1))[0].values.tolist()
+    assert (
+        ids.count(subwords.tokenizer.token_to_id("[SEP]")),
+        ids.count(subwords.tokenizer.token_to_id("[MASK]")),
+    ) == (1, 0)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_lower_precision_is_smaller_and_close(model, precision, texts, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    assert (
+        cnewscls.export_onnx(folder, precision=precision)[precision]["bytes"]
+        < (folder / "serving/encoder.fp32.onnx").stat().st_size
+    )
+    low, full = (Classifier.load(folder, precision=each).predict_proba(texts) for each in (precision, "fp32"))
+    assert 0 < np.abs(low - full).max() < 0.1
+
+
+def test_a_worker_imports_neither_torch_nor_transformers(model, texts, tmp_path, run_cli):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("training"))
+    done = run_cli(
+        "classify",
+        "-",
+        "-",
+        "--model",
+        folder,
+        "--summary",
+        tmp_path / "s.json",
+        input="\n".join(texts),
+        env={"PYTHONPROFILEIMPORTTIME": 1},
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tokenizers" in imported and not imported & {"torch", "transformers"}
+    assert json.loads((tmp_path / "s.json").read_bytes())["rates"]["network_share"] > 0
+
+
+def test_past_its_budget_it_is_tuned_mostly_on_the_hard_rows(
+    tiny_encoder, sample_rows, tmp_path, monkeypatch
+):
+    rows = [("体育" if row < 30 else label, text) for row, (label, text) in enumerate(sample_rows)]
+    chosen, choose = [], encoder._affordable_rows
+    monkeypatch.setattr(
+        encoder, "_affordable_rows", lambda *given: (chosen.append(choose(*given)), chosen[0])[1]
+    )
+    train_encoder(
+        tmp_path / "model", tiny_encoder, train=write_rows(tmp_path / "rows.txt", rows), encoder_tokens=1800
+    )
+    assert 50 < len(chosen[0]) < 80 and (chosen[0] < 30).sum() > 18
+
+
+def test_it_resumes_to_the_same_model_and_goes_on_with_a_new_label(
+    tiny_encoder, sample_rows, tmp_path, monkeypatch
+):
+    def stop(text, fraction):
+        if text.startswith("Epoch") and fraction > 0.4:
+            raise KeyboardInterrupt
+
+    train_encoder(tmp_path / "whole", tiny_encoder, epochs=2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "SECONDS_BETWEEN_SAVES", -1)
+        patch.setattr(loop, "STEPS_BETWEEN_REPORTS", 5)
+        train_encoder(tmp_path / "model", tiny_encoder, epochs=2, progress=stop)
+    cnewscls.train(model=tmp_path / "model", resume=True)
+    assert (
+        bundle.read_manifest(tmp_path / "model").checkpoint
+        == bundle.read_manifest(tmp_path / "whole").checkpoint
+    )
+    more = write_rows(tmp_path / "more.txt", [("天气", f"气温下降{day}") for day in range(20)])
+    metrics = cnewscls.train(
+        more, model=tmp_path / "new", init_from=tmp_path / "model", learning_rate=0.003, epochs=2
+    )
+    assert metrics["validation"]["per_class"]["天气"]["recall"] == 1
