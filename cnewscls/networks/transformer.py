@@ -11,11 +11,11 @@ from cnewscls.networks.recurrent import masked_maximum
 class EncoderClassifier(nn.Module):
     """A label scores the mean of the tokens' states, for topics, plus its best token, for single phrases."""
 
-    def __init__(self, encoder: Any, labels: int, dropout: float = 0.0) -> None:
+    def __init__(self, encoder: Any, labels: int) -> None:
         super().__init__()
         self.encoder = encoder
         self.encoder.pooler = None  # BERT's sentence head, which nothing here reads
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = nn.Dropout(0.0)
         self.output = nn.Linear(encoder.config.hidden_size, labels)
         self.token_output = nn.Linear(encoder.config.hidden_size, labels, bias=False)
 
@@ -25,6 +25,11 @@ class EncoderClassifier(nn.Module):
         states = self.dropout(self.encoder(input_ids=ids.long(), attention_mask=real.long())[0])
         mean = ((real.to(states.dtype) / lengths).unsqueeze(1) @ states).squeeze(1)
         return self.output(mean) + masked_maximum(self.token_output(states), ~real.unsqueeze(2))
+
+    def set_dropout(self, rate: float) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = rate
 
     def freeze_bottom(self, share: float) -> None:
         """Leave the embeddings, and this share of the layers, as they were pretrained."""

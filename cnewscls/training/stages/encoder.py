@@ -43,6 +43,7 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
         rows = _affordable_rows(job, teacher, subwords, budget) if budget else splits.rows
         ids = subwords(splits.train.texts, rows)[0]
         recipe = _recipe(job, ids, budget)
+        network.set_dropout(recipe.dropout)
         if on_cpu:
             network.freeze_bottom(CPU_FROZEN)
         logger.info(
@@ -60,7 +61,7 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
         val_rows = np.arange(0, len(splits.val), step)
         val_ids, half = subwords(splits.val.texts, val_rows)[0], devices.encoder_precision(job.device)
         history = loop.Loop(job, recipe, network, [optimiser], half, batches, val_ids, val_rows).run()
-    used = {name: getattr(recipe, name) for name in ("epochs", "batch_size", "learning_rate")}
+    used = {name: getattr(recipe, name) for name in ("epochs", "batch_size", "learning_rate", "dropout")}
     used |= {"encoder": spec.name, "encoder_revision": spec.revision, "encoder_tokens": budget or None}
     return Fitted(spec, EncoderStage(subwords, devices.TorchRunner(network)), history, used)
 
@@ -102,7 +103,7 @@ def _new_network(job: Job) -> tuple[bundle.EncoderSpec, EncoderClassifier]:
         encoder, tokenizer = pretrained.load(), pretrained.tokenizer.to_str()
     (job.folder / bundle.TOKENIZER).write_text(tokenizer, "utf-8")
     (job.folder / bundle.ENCODER_CONFIG).write_text(encoder.config.to_json_string(), "utf-8")
-    network = EncoderClassifier(encoder, len(job.task.labels), job.recipe.dropout)
+    network = EncoderClassifier(encoder, len(job.task.labels))
     for layer in (network.output, network.token_output):
         torch.nn.init.normal_(layer.weight, std=0.002)
     loop.start_from_priors(network.output, job)
@@ -144,4 +145,6 @@ def _recipe(job: Job, ids: Ids, budget: int) -> Recipe:
         batch_size=job.settings.batch_size or batch_size,
         learning_rate=rate if job.settings.learning_rate is None else job.settings.learning_rate,
         patience=job.settings.patience or epochs,
+        # A single pass sees no row twice, so dropout would only cost time.
+        dropout=0.0 if epochs == 1 and job.settings.dropout is None else job.recipe.dropout,
     )
