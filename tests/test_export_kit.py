@@ -145,16 +145,16 @@ def test_the_specification_gives_a_cascades_probabilities(tiny_cascade, tmp_path
     exec(re.search(r"```python\n(.*?)```", SPECIFICATION, re.S)[1], code)
     folder = shutil.copytree(tiny_cascade, tmp_path / "model")
     manifest, texts = bundle.read_manifest(folder), [*texts[:20], "球" * 300 + "😀a"]
-    gate = replace(manifest.stages[0], lead=5, temperature=0.7)
-    logits = np.array([code["ngram_logits"](text, vars(gate), folder) for text in texts])
-    alone = softmax(logits / gate.temperature)
-    gate = replace(gate, pass_below=float(np.sort(alone.max(axis=1))[9:11].mean()))
+    ngram = replace(manifest.stages[0], lead=5, temperature=0.7)
+    logits = np.array([code["ngram_logits"](text, vars(ngram), folder) for text in texts])
+    alone = softmax(logits / ngram.temperature)
+    ngram = replace(ngram, pass_below=float(np.sort(alone.max(axis=1))[9:11].mean()))
     network = replace(manifest.stages[-1], temperature=1.5, ngram_weight=0.8)
 
     bundle.write_manifest(folder, replace(manifest, stages=(network,)))
     mixed = softmax(np.log(Classifier.load(folder, "cpu").predict_proba(texts)) + 0.8 * logits)
-    bundle.write_manifest(folder, replace(manifest, stages=(gate, network)))
-    expected = np.where(alone.max(axis=1, keepdims=True) < gate.pass_below, mixed, alone)
+    bundle.write_manifest(folder, replace(manifest, stages=(ngram, network)))
+    expected = np.where(alone.max(axis=1, keepdims=True) < ngram.pass_below, mixed, alone)
     np.testing.assert_allclose(Classifier.load(folder, "cpu").predict_proba(texts), expected, atol=1e-5)
 
 

@@ -22,23 +22,27 @@ FLAGS = {
         --device --cell --layers --embedding-dim --hidden-size --projection --dropout --vocab-size
         --min-count --max-chars --max-tokens --window --epochs --patience --batch-size --learning-rate
         --warmup-steps --clip-norm --format --text-column --label-column --sheet --encoding
-        --encoding-errors --class-list --skip-bad-rows
+        --encoding-errors --class-list --skip-bad-rows --encoder --unlabelled --labels --corrections
+        --multi-label --label-separator --level-separator --sublabel-column --early-exit --no-early-exit
+        --separator --column-names --dialect --extract-article
     """,
     "export-onnx": "--model --precision --val",
     "classify": """
         input output --model --format --text-column --sheet --encoding --encoding-errors --class-list
         --device --precision --top-k --min-confidence --probabilities --prefix --workers --overwrite
         --output-format --keep-columns --spreadsheet-safe --summary --scheduler --keep-finished --by
+        --thresholds --separator --column-names --dialect --extract-article
     """,
     "review": "input output --model --rows --unsure --seed --keep-columns --overwrite --text-column",
     "evaluate": """
         data --model --json --target-precision --by --against --report --format --text-column --label-column
         --sheet --encoding --encoding-errors --class-list --skip-bad-rows --device --precision
+        --save-thresholds --sublabel-column --separator --column-names --dialect --extract-article
     """,
     "predict": "texts --model --top-k --explain --json --device --precision",
     "audit": """
         data out --overwrite --format --text-column --label-column --sheet --encoding --encoding-errors
-        --class-list --skip-bad-rows
+        --class-list --skip-bad-rows --multi-label --label-separator --level-separator --sublabel-column
     """,
     "segment": "input output --encoding --segmenter --pkuseg-model --user-dict --workers --overwrite",
     "info": "--model --json",
@@ -50,6 +54,7 @@ ARGUMENTS = {
     "review": "input output model progress options",
     "Classifier.load": "dir device precision",
     "Classifier.predict": "self texts min_confidence",
+    "Classifier.predict_labels": "self texts",
     "Classifier.predict_proba": "self texts",
     "Classifier.label_batch": "self record_batch text_columns top_k min_confidence probabilities prefix",
 }
@@ -59,12 +64,18 @@ KEYS = {
         class_weights clean seed device cell layers embedding_dim hidden_size projection dropout vocab_size
         min_count max_chars max_tokens window epochs patience batch_size learning_rate warmup_steps
         clip_norm weight_decay tail_share word_dropout distill topic_vectors split_unknown ngram_bits
-        ngram_lead ngram_cost
+        ngram_lead ngram_cost encoder unlabelled labels corrections multi_label label_separator
+        level_separator sublabel_column early_exit encoder_tokens teacher_tokens
     """,
-    ReadOptions: "format text_columns label_column sheet encoding encoding_errors class_list skip_bad_rows",
+    ReadOptions: """
+        format text_columns label_column sheet encoding encoding_errors class_list skip_bad_rows separator
+        column_names dialect extract_article
+    """,
     RuntimeOptions: "device precision",
     ColumnOptions: "top_k min_confidence probabilities prefix",
-    JobOptions: "workers overwrite output_format keep_columns spreadsheet_safe summary scheduler",
+    JobOptions: """
+        workers overwrite output_format keep_columns spreadsheet_safe summary scheduler keep_finished by
+    """,
 }
 
 

@@ -70,7 +70,8 @@ def test_every_kind_of_model_learns_several_labels(kind, data, train_tiny, tiny_
             tmp_path / "m", test=None, **data, **{"cascade": True} if kind == "cascade" else {"arch": kind}
         )
     scores = metrics["validation"]
-    assert scores["micro_f1"] > 0.6 and scores["parent"]["micro_f1"] >= scores["micro_f1"]
+    # Guessing scores 0.25, and the tiny encoder's random embeddings stay frozen.
+    assert scores["parent"]["micro_f1"] >= scores["micro_f1"] > (0.5 if kind == "encoder" else 0.6)
     assert sum(label["predicted"] for label in scores["per_class"].values()) > 1.1 * scores["rows"]
 
 
@@ -143,13 +144,14 @@ def test_evaluate_predict_review_and_info_need_no_flag(model, data, invoke, tmp_
     assert (metrics["accuracy"], metrics["skipped"]["unfilled"]) == (1, 10)
 
 
-def test_audit_finds_a_missing_label(invoke, tmp_path):
+def test_audit_puts_rows_with_a_missing_label_near_the_top(invoke, tmp_path):
     rows = mixed("train", 400)
-    row = next(place for place, (labels, _) in enumerate(rows) if len(labels) == 2)
-    whole, rows[row] = rows[row][0], (rows[row][0][:1], rows[row][1])
+    whole = dict([(place, labels) for place, (labels, _) in enumerate(rows, 1) if len(labels) == 2][:8])
+    rows = [(labels[:1] if place in whole else labels, text) for place, (labels, text) in enumerate(rows, 1)]
     invoke("audit", write_json(tmp_path / "in.jsonl", rows), tmp_path / "out.parquet", "--multi-label")
-    worst = {found["row"]: found for found in pq.read_table(tmp_path / "out.parquet").to_pylist()[:10]}
-    assert (worst[row + 1]["label"], worst[row + 1]["suggested_label"]) == (whole[0], "|".join(whole))
+    worst = {found["row"]: found for found in pq.read_table(tmp_path / "out.parquet").to_pylist()[:50]}
+    for row, labels in whole.items():
+        assert (worst[row]["label"], worst[row]["suggested_label"]) == (labels[0], "|".join(labels))
 
 
 def test_a_row_gets_no_label_only_if_training_rows_had_none(model, tmp_path):

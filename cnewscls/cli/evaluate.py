@@ -102,11 +102,6 @@ def command(data: str, model: str, as_json: bool, **values: Any) -> None:
         print_json(result.metrics)
     else:
         _print(result.metrics)
-    if not result.metrics.get("random_sample", True):
-        logger.warning(
-            "This sheet is not a random sample: `review --unsure` chose the hardest rows, so the feed's "
-            "accuracy is probably higher. To measure it, run `review` without --unsure."
-        )
     for path in filter(None, (options.report, options.save_thresholds)):
         logger.info("Wrote %s.", path)
     if old and result.metrics["against"]["verdict"] == "worse":

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import sys
 import time
@@ -71,11 +72,31 @@ def show_progress() -> Iterator[Progress]:
 
 def _lines() -> Progress:
     last = time.monotonic()
+    began = (last, math.inf)  # when the step under way was first seen, and how far it had come
+    reached = math.inf
 
     def update(text: str, fraction: float | None) -> None:
-        nonlocal last
-        if time.monotonic() - last >= SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            click.echo(printable_message(text if fraction is None else f"{text} ({fraction:.0%})"), err=True)
+        nonlocal last, began, reached
+        now = time.monotonic()
+        if fraction is None:
+            reached = math.inf
+        else:
+            began, reached = (now, fraction) if fraction < reached else began, fraction
+        if now - last >= SECONDS_BETWEEN_LINES:
+            last = now
+            note = (
+                ""
+                if fraction is None
+                else f" ({fraction:.0%}{time_left(now - began[0], began[1], fraction)})"
+            )
+            click.echo(printable_message(text + note), err=True)
 
     return update
+
+
+def time_left(seconds: float, before: float, fraction: float) -> str:
+    """For work that went from one fraction to another in so many seconds."""
+    if not before < fraction < 1:
+        return ""
+    left = seconds * (1 - fraction) / (fraction - before)
+    return f", about {left:.0f} s left" if left < 100 else f", about {left / 60:.0f} min left"

@@ -139,6 +139,11 @@ def caveats(metrics: Metrics) -> list[str]:
             f"These scores are from {folds['folds']}-fold cross-validation: each row was scored by an n-gram "
             "model that was taught without its label."
         )
+    if not metrics.get("random_sample", True):
+        notes.append(
+            "This sheet is not a random sample: `review --unsure` chose the hardest rows, so the feed's "
+            "accuracy is probably higher. To measure it, run `review` without --unsure."
+        )
     if unknown := metrics["unknown_labels"]:
         rows = sum(metrics["per_class"][name]["support"] for name in unknown)
         notes.append(f"Labels unknown to the model count as wrong ({_rows(rows)}): {_some(unknown)}.")

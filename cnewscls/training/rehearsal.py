@@ -1,5 +1,6 @@
 """Rows that a model keeps, so that `--init-from` does not forget what the new rows lack."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
@@ -37,6 +38,10 @@ def with_rehearsal(splits: Splits, base: BaseModel) -> Splits:
             base.folder,
         )
         return splits
+    if 2 * np.count_nonzero(old.shared_with(splits.val)) > len(old):
+        # The base kept only its validation texts, and they are to validate again. Each use gets half.
+        taken = splits.val.shared_with(old) & (np.arange(len(splits.val)) % 2 == 1)
+        splits = dataclasses.replace(splits, val=splits.val.without(taken))
     old = old.without(old.shared_with(splits.train) | old.shared_with(splits.val))
     old = _even_sample(old, max(len(splits.train), LEAST_ROWS_A_LABEL * len(base.manifest.labels)))
     logger.info("Rehearsing %d rows of the base model.", len(old))

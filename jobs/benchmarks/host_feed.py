@@ -1,4 +1,4 @@
-"""What one thread can feed a card: host_feed.py MODEL IN.parquet
+"""What one thread can feed a GPU: host_feed.py MODEL IN.parquet
 
 It reads, cleans, segments and pads into CUDA-sized batches, runs none of them, and prints its seconds.
 """

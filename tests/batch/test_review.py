@@ -175,7 +175,7 @@ def test_nothing_is_replaced_unasked_and_misuse_is_named(tmp_path, review):
 
 @pytest.mark.parametrize(("sheet", "flags"), [("check.xlsx", []), ("check.csv", ["--unsure"])])
 def test_evaluate_scores_the_filled_rows_and_says_how_they_were_drawn(
-    tmp_path, review, rows, tiny_model, caplog, sheet, flags
+    tmp_path, review, rows, tiny_model, sheet, flags
 ):
     def run(*arguments):
         done = CliRunner().invoke(cli, [*arguments, "--model", str(tiny_model)], catch_exceptions=False)
@@ -190,7 +190,11 @@ def test_evaluate_scores_the_filled_rows_and_says_how_they_were_drawn(
     done = run("evaluate", sheet, "--json")
     metrics = json.loads(done.stdout)
     assert (metrics["rows"], metrics["accuracy"], metrics["skipped"]["unfilled"]) == (8, 0.75, 2)
-    assert metrics["random_sample"] == (not flags) == ("not a random sample" not in caplog.text)
+    assert (
+        metrics["random_sample"]
+        == (not flags)
+        == ("not a random sample" not in run("evaluate", sheet).stdout)
+    )
 
 
 def test_the_chinese_guide_has_the_commands_of_the_english_one():

@@ -1,4 +1,4 @@
-"""The CUDA path on a real card: `make gpu-check`. Without a GPU these fail; they never skip."""
+"""The CUDA path on a real GPU: `make gpu-check`. Without a GPU these fail; they never skip."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -57,15 +57,15 @@ def test_blank_and_oversized_rows_get_a_status_and_no_scores(model_of, kind, mon
 
 def test_a_cascade_mixes_both_stages_for_the_unsure_rows_only(tiny_cascade, texts):
     both = load(tiny_cascade)
-    gate, network = both.manifest.stages
+    ngram, network = both.manifest.stages
     first, second = (
         Scorer.around(tiny_cascade, dataclasses.replace(both.manifest, stages=(stage,)), runner)
         .score(texts)
         .probabilities
-        for stage, runner in ((gate, None), (network, both.stages[1].runner))
+        for stage, runner in ((ngram, None), (network, both.stages[1].runner))
     )
-    unsure = first.max(axis=1) < gate.pass_below
-    mixed = softmax(np.log(second) + network.ngram_weight * gate.temperature * np.log(first))
+    unsure = first.max(axis=1) < ngram.pass_below
+    mixed = softmax(np.log(second) + network.ngram_weight * ngram.temperature * np.log(first))
     scores = both.score(texts)
     assert 0 < unsure.sum() == scores.counts["passed_on"] < len(texts)
     np.testing.assert_allclose(scores.probabilities, np.where(unsure[:, None], mixed, first), atol=1e-4)

@@ -1,7 +1,7 @@
 """Model folders as releases stored them. Never regenerate an archive: add the next format's beside it.
 
 Each holds tiny models trained on the project's sample, an interrupted training, and expected.json.
-The cascade's pkuseg tables come from a made-up model with random weights.
+Format 1's pkuseg tables, and format 2's encoder, come from made-up models with random weights.
 """
 
 import json
@@ -16,14 +16,18 @@ from cnewscls import bundle
 
 @pytest.fixture(params=range(1, bundle.FORMAT + 1), ids="format-{}".format)
 def expected(request, tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+    name = "format-1.tar.xz" if request.param == 1 else f"format-{request.param}/models.tar.xz"
+    with tarfile.open(Path(__file__).parent / name) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return json.loads(Path("expected.json").read_bytes())
 
 
 def check_answers(model, expected):
-    found = cnewscls.Classifier.load(model, "cpu").predict(expected["texts"])
+    classifier = cnewscls.Classifier.load(model, "cpu")
+    found = classifier.predict(expected["texts"])
+    if "labels" in expected:
+        assert classifier.predict_labels(expected["texts"]) == expected["labels"][model]
     labels, confidences = zip(*expected["answers"][model], strict=True)
     assert tuple(prediction.label for prediction in found) == labels
     assert [prediction.confidence for prediction in found] == pytest.approx(confidences, abs=1e-5)

@@ -213,5 +213,5 @@ def test_a_full_gpu_is_reported_with_the_flags_that_help(train_tiny, tmp_path, m
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(loop, "forward", full)
-    with pytest.raises(DeviceError, match="out of memory. Lower --batch-size or --window"):
+    with pytest.raises(DeviceError, match=r"out of memory\. Lower --batch-size or --window"):
         train_tiny(tmp_path)
