@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-slow lint bench accuracy gpu-check dist-check
+.PHONY: demo setup test test-slow lint bench accuracy accuracy-encoder gpu-check dist-check
 
 demo: .venv/.installed
 	$(BIN)/python jobs/demo/demo.py "$(or $(DATA),jobs/demo/sample)" runs/demo
@@ -35,10 +35,19 @@ bench: .venv/.installed-bench
 
 accuracy: .venv/.installed-bench
 	$(BIN)/python jobs/benchmarks/accuracy.py "$(REAL_DATA)"
+	$(BIN)/python jobs/benchmarks/robustness.py "$(REAL_DATA)"
+	$(BIN)/python jobs/benchmarks/drift.py "$(REAL_DATA)"
+	$(BIN)/python jobs/benchmarks/several_labels.py "$(REAL_DATA)"
+
+# It downloads the real encoder, and takes about two hours on two cores.
+accuracy-encoder: .venv/.installed-bench
+	$(BIN)/python jobs/benchmarks/few_labels.py "$(REAL_DATA)"
+	$(BIN)/python jobs/benchmarks/encoder.py "$(REAL_DATA)"
 
 gpu-check: setup
 	$(PYTEST) -m gpu
-	if [ -d "$(REAL_DATA)/cnews" ]; then $(BIN)/python jobs/benchmarks/gpu.py "$(REAL_DATA)"; \
+	if [ -d "$(REAL_DATA)/cnews" ]; then $(BIN)/python jobs/benchmarks/gpu.py "$(REAL_DATA)" && \
+	$(BIN)/python jobs/benchmarks/encoder.py "$(REAL_DATA)" --device cuda; \
 	else echo "No rates measured: there is no $(REAL_DATA)/cnews. Set DATA."; fi
 
 # It makes its own environments, outside the checkout.

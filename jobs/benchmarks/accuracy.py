@@ -10,13 +10,15 @@ import json
 from pathlib import Path
 
 import numpy as np
-from datasets import FLAGS, RUNS, SETS, find, model, print_table, read
+from datasets import RUNS, find, model, print_table, read, scores
 from peers import PEERS, peer_labels
 from scipy.stats import binomtest
 
 from cnewscls import Classifier
-from cnewscls.bundle import read_manifest
 from cnewscls.evaluation.metrics import mcnemar
+
+SETS = ("cnews", "headlines", "sogou")
+SYSTEMS = ("textrnn", "textrnn-att", "textrcnn", "ngram", "cascade", *PEERS)
 
 
 def right_rows(data: Path, name: str, system: str) -> np.ndarray:
@@ -44,8 +46,8 @@ def describe(data: Path, name: str, system: str, right: np.ndarray, svm: np.ndar
     if system not in PEERS:
         folder = model(data, name, system)
         spent = json.loads((folder / "time.json").read_text())
-        row[4] = f"{100 * read_manifest(folder).metrics['test']['ece']:.1f}"
-        row[5] = f"{spent['seconds'] / 60:.1f} on {spent['cores']}"
+        row[4] = f"{100 * scores(folder)['ece']:.1f}"
+        row[5] = f"{spent['cpu_seconds'] / 60:.1f}"
     return row
 
 
@@ -54,8 +56,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path)
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--systems", nargs="+", choices=[*FLAGS, *PEERS], default=[*FLAGS, *PEERS])
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     args = parser.parse_args()
     RUNS.mkdir(parents=True, exist_ok=True)
     for name in args.sets:
@@ -69,7 +71,7 @@ def main() -> None:
             "95% interval",
             "Rows against the better SVM",
             "ECE, %",
-            "Minutes on cores",
+            "Core-minutes to train",
         ]
         print_table(
             [header, *(describe(args.data, name, system, rows, svm) for system, rows in right.items())]

@@ -2,23 +2,29 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cnewscls.bundle import SERVING, Manifest, read_manifest, write_manifest
 from cnewscls.settings.machine import usable_cores
 
 RUNS = Path("runs/benchmarks")
 CNEWSCLS = [sys.executable, "-m", "cnewscls"]
-SETS = {"cnews": "cnews/cnews.{}.txt*", "headlines": "headlines/{}.txt*", "sogou": "sogou/{}.txt*"}
+SETS = {"cnews": "cnews/cnews.{}.txt*"} | {name: name + "/{}.txt*" for name in ("headlines", "sogou", "duee")}
 FLAGS = {name: ["--arch", name] for name in ("textrnn", "textrnn-att", "textrcnn", "ngram")} | {
-    "cascade": ["--cascade"]
+    "cascade": ["--cascade"],
+    "encoder": ["--arch", "encoder", "--cascade"],
 }
+SEVERAL = ["--multi-label", "--level-separator", "-"]
 
 
 def find(data: Path, name: str, split: str) -> Path | None:
@@ -55,9 +61,21 @@ def repeated(data: Path, name: str, rows: int) -> Path:
 def model(data: Path, name: str, system: str) -> Path:
     """Trained with the default settings."""
     paths = {split: find(data, name, split) for split in ("train", "val", "test")}
-    return trained(
-        f"{name}-{system}", *FLAGS[system], *(f"--{split}={path}" for split, path in paths.items() if path)
-    )
+    files = (f"--{split}={path}" for split, path in paths.items() if path)
+    return trained(f"{name}-{system}", *FLAGS[system], *files, *(SEVERAL if name == "duee" else ()))
+
+
+def scores(folder: Path) -> dict[str, Any]:
+    return read_manifest(folder).metrics["test"]
+
+
+def variant(folder: Path, change: Callable[[Manifest], Manifest]) -> Path:
+    """The same weights under another manifest."""
+    other = folder.with_name(f"{folder.name}-{change.__name__}")
+    shutil.rmtree(other, ignore_errors=True)
+    shutil.copytree(folder / SERVING, other / SERVING, copy_function=os.link)
+    write_manifest(other, change(read_manifest(folder)))
+    return other
 
 
 def trained(name: str, *flags: object) -> Path:

@@ -1,4 +1,4 @@
-"""Rates on a CUDA card: a cnews epoch, and the default network from Parquet to Parquet.
+"""Rates on a CUDA GPU: a cnews epoch, and the default network from Parquet to Parquet.
 
 python jobs/benchmarks/gpu.py DATA [--device cuda] [--rows 500000]
 """

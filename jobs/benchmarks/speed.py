@@ -1,4 +1,4 @@
-"""Rates of whole processes, Parquet in and out, beside rjieba + fastText and the plain script.
+"""Rates of whole processes, Parquet in and out, beside rjieba + fastText and a plain copy.
 
     python jobs/benchmarks/speed.py DATA [--rounds 5] [--plot FILE.png]
 
@@ -6,22 +6,34 @@ Models that are not yet in runs/benchmarks are trained first.
 """
 
 import argparse
+import dataclasses
+import json
+import subprocess
+import sys
 from pathlib import Path
 
-from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, run, trained
+import pyarrow.parquet as pq
+import threads
+from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, run, trained, variant
 from peers import fasttext_model
+from pyarrow import csv
 from timing import OUT, Job, interleave, ours, script
 
+from cnewscls.bundle import Manifest
 from cnewscls.settings.machine import usable_cores
 from cnewscls.text.pkuseg import archive, source
 
 HERE = Path(__file__).parent
+FIRST_RELEASE = "976f06d"
 RATIOS = [
     ("Articles, cascade", "Articles, rjieba + fastText"),
     ("Headlines, cascade", "Headlines, rjieba + fastText"),
+    ("Articles, plain copy", "Articles, ngram"),
+    ("Headlines, cascade", "Headlines, cascade, CSV in"),
+    ("Headlines, cascade", "Headlines, cascade, JSON Lines in"),
+    ("Articles, default network", "Articles, default network, first release"),
     ("Articles, default network", "Articles, plain script"),
     ("Articles, recipe A's size", "Articles, plain script"),
-    ("Articles, default network", "Articles, bare onnxruntime"),
     ("Articles, default network", "Articles, default network, one worker"),
     ("Articles, default network, int8", "Articles, default network"),
 ]
@@ -43,6 +55,32 @@ def library_model() -> Path:
     return folder
 
 
+def first_release() -> list[str]:
+    """The command line of that commit, taken from this checkout's history."""
+    folder = RUNS / FIRST_RELEASE
+    if not folder.exists():
+        files = subprocess.check_output(["git", "archive", FIRST_RELEASE, "cnewscls"], cwd=HERE.parent.parent)
+        folder.mkdir()
+        subprocess.run(["tar", "-xC", folder], input=files, check=True)
+    return ["env", f"PYTHONPATH={folder}", sys.executable, "-P", "-m", "cnewscls"]
+
+
+def without_early_exit(manifest: Manifest) -> Manifest:
+    """That makes it a model of format 1."""
+    return dataclasses.replace(manifest, early_exit=None)
+
+
+def as_text(path: Path) -> dict[str, Path]:
+    table, lines = path.with_suffix(".csv"), path.with_suffix(".jsonl")
+    if not lines.exists():
+        rows = pq.read_table(path)
+        csv.write_csv(rows, table)
+        lines.write_text(
+            "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows.to_pylist()), "utf-8"
+        )
+    return {"CSV": table, "JSON Lines": lines}
+
+
 def rate_jobs(data: Path) -> dict[str, Job]:
     jobs, cores = {}, usable_cores()
     for title, name, rows in (("Articles", "cnews", 100_000), ("Headlines", "headlines", 1_000_000)):
@@ -52,11 +90,22 @@ def rate_jobs(data: Path) -> dict[str, Job]:
         jobs[f"{title}, rjieba + fastText"] = script(
             "fasttext_peer.py", fasttext_model(data, name), path, OUT, cores
         )
-    network, path = model(data, "cnews", "textrnn-att"), repeated(data, "cnews", 30_000)
+    for name, copy in as_text(path).items():
+        jobs[f"Headlines, cascade, {name} in"] = ours(model(data, "headlines", "cascade"), copy)
+    path = repeated(data, "cnews", 100_000)
+    jobs["Articles, ngram, without the text"] = ours(
+        model(data, "cnews", "ngram"), path, "--keep-columns", "gold"
+    )
+    jobs["Articles, plain copy"] = Job(
+        100_000, [sys.executable, HERE / "plain_copy.py", path, OUT], scored=False
+    )
+    network, path = model(data, "cnews", "textrnn-att"), repeated(data, "cnews", 20_000)
     run("export-onnx", "--model", network, "--precision", "int8")
     return jobs | {
         "Articles, default network": ours(network, path),
-        "Articles, bare onnxruntime": script("bare_onnx.py", network, path, cores, times_itself=True),
+        "Articles, default network, first release": ours(
+            variant(network, without_early_exit), path, program=first_release()
+        ),
         "Articles, default network, one worker": ours(network, path, "--workers", 1),
         "Articles, default network, int8": ours(network, path, "--precision", "int8"),
         "Articles, host side alone, one thread": script("host_feed.py", network, path, times_itself=True),
@@ -99,7 +148,13 @@ def main() -> None:
     args = parser.parse_args()
     RUNS.mkdir(parents=True, exist_ok=True)
     jobs = rate_jobs(args.data)
-    interleave({"warm-up": ours(model(args.data, "cnews", "cascade"), repeated(args.data, "cnews", 1000))}, 1)
+    whole, few = (
+        variant(model(args.data, "cnews", "cascade"), without_early_exit),
+        repeated(args.data, "cnews", 1000),
+    )
+    interleave(
+        {"Warm-up": ours(whole, few), "The first release's": ours(whole, few, program=first_release())}, 1
+    )
     jobs["Articles, recipe A's size"].scored = False
     print_table(interleave(jobs, args.rounds))
     print_table(
@@ -115,6 +170,7 @@ def main() -> None:
         for name, found in timed.items()
     )
     print_table([["Microseconds a row", *stages], *micro])
+    threads.main(str(model(args.data, "cnews", "ngram")), str(repeated(args.data, "cnews", 100_000)))
     plot(jobs, args.plot)
     OUT.unlink(missing_ok=True)
 

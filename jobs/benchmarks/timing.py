@@ -4,6 +4,7 @@ import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,7 +26,7 @@ class Job:
     rows: int
     command: list[object]
     times_itself: bool = False  # it prints its seconds, without start-up
-    scored: bool = True  # whether its model was trained well enough for an accuracy to mean anything
+    scored: bool = True  # whether it writes labels whose accuracy means anything
     seconds: list[float] = field(default_factory=list)
     megabytes: float = 0
     accuracy: float | None = None
@@ -46,7 +47,7 @@ class Job:
         printed = done.stdout.split()
         self.seconds.append(float(printed[-3 if self.times_itself else -2]))
         self.megabytes = max(self.megabytes, int(printed[-1]) / 1e6)
-        if OUT.exists() and not self.times_itself:
+        if OUT.exists() and self.scored and not self.times_itself:
             out = pq.read_table(OUT, columns=["gold", "pred_label"])
             if len(out) != self.rows:
                 sys.exit(f"{self.command} wrote {len(out)} rows of {self.rows}.")
@@ -55,9 +56,12 @@ class Job:
             self.stages = json.loads(SUMMARY.read_text("utf-8"))["stage_seconds"]
 
 
-def ours(model: Path, rows: Path, *flags: object, device: str = "cpu") -> Job:
+def ours(
+    model: Path, rows: Path, *flags: object, device: str = "cpu", program: Sequence[str] = CNEWSCLS
+) -> Job:
+    """A CSV or JSON Lines file has the rows of the Parquet file beside it."""
     command = [
-        *CNEWSCLS,
+        *program,
         "classify",
         rows,
         OUT,
@@ -69,7 +73,7 @@ def ours(model: Path, rows: Path, *flags: object, device: str = "cpu") -> Job:
         SUMMARY,
         *flags,
     ]
-    return Job(pq.read_metadata(rows).num_rows, command)
+    return Job(pq.read_metadata(rows.with_suffix(".parquet")).num_rows, command)
 
 
 def script(name: str, model: Path, rows: Path, *more: object, times_itself: bool = False) -> Job:
@@ -86,6 +90,6 @@ def interleave(jobs: dict[str, Job], rounds: int) -> list[list[str]]:
     table = [["Job", "Rows", "Rows a second", "Seconds", "Accuracy, %", "Peak MB"]]
     for name, job in jobs.items():
         seconds = f"{job.rows / job.rate:.2f} ({min(job.seconds):.2f} to {max(job.seconds):.2f})"
-        accuracy = f"{job.accuracy:.1f}" if job.accuracy and job.scored and job.rows > 1 else ""
+        accuracy = f"{job.accuracy:.1f}" if job.accuracy and job.rows > 1 else ""
         table.append([name, f"{job.rows:,}", f"{job.rate:,.0f}", seconds, accuracy, f"{job.megabytes:.0f}"])
     return table
