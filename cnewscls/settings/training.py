@@ -91,7 +91,7 @@ class TrainSettings(LabelOptions, SegmenterOptions):
     cell: str = setting("lstm", "The recurrent cell.", choices=("lstm", "gru", "rnn"))
     layers: int = setting(1, "The number of recurrent layers.", low=1)
     embedding_dim: int | None = setting(
-        None, "The embedding size.  [default: 64, or that of --vectors]", low=1
+        None, "The embedding size.  [default: 64 or more, or that of --vectors]", low=1
     )
     hidden_size: int | None = setting(
         None, "The state size of each direction.  [default: 64; 32 in a cascade]", low=1

@@ -73,7 +73,8 @@ def make_recipe(settings: TrainSettings, train: Corpus, labels: int) -> Recipe:
         ngram_lead=(0 if settings.multi_label else 4) if short else 32,
         ngram_cost=0.7 if short and not settings.multi_label else 3.0,
         network_share=0.15 if encoder else 0.1 if short else 0.02,
-        embedding_dim=64,
+        # Each label needs a column of its own, for the teacher's weights, to be learnt from few rows.
+        embedding_dim=max(64, 8 * math.ceil(labels / 4)) if settings.multi_label and labels <= 128 else 64,
         hidden_size=32 if settings.cascade else 64,
         max_chars=chars,
         max_tokens=chars,

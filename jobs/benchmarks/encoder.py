@@ -46,7 +46,7 @@ def main() -> None:
     }
     print_table(interleave(jobs, args.rounds))
     print(
-        f"In {precision} the cascade is {jobs['Cascade'].rate / jobs['Encoder alone'].rate:.1f} times as fast."
+        f"In {precision} the cascade runs {jobs['Cascade'].rate / jobs['Encoder alone'].rate:.1f}x as fast."
     )
 
 

@@ -40,7 +40,7 @@ def accuracy(data: Path) -> None:
 
 
 def check_thresholds(folder: Path, fitted_on: Path, test: Path) -> list[str]:
-    """How many labels keep enough test rows to be judged, how many of those hold, and the lowest precision."""
+    """How many labels keep enough test rows to judge, how many of those hold, and the lowest precision."""
     saved = RUNS / "thresholds.json"
     run("evaluate", fitted_on, "--model", folder, "--target-precision", PRECISION, "--save-thresholds", saved)
     run("classify", test, OUT, "--model", folder, "--thresholds", saved, "--overwrite")
