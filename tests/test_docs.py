@@ -2,6 +2,7 @@
 
 A page's `sh` and `python` blocks run in order, in a scratch folder. Its Python blocks share their names;
 each shell block has a shell of its own. Lines that install or call make are checked instead of run.
+A tiny encoder stands in for the real one, except in the slow test.
 """
 
 import csv
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import textwrap
 import tomllib
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -20,14 +22,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cnewscls.settings.training import DEFAULT_ENCODER
 from tests.conftest import SCRIPT_PATH
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "export" / "README.md"])
+ENGLISH = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "export" / "README.md"])
+CHINESE = sorted(ROOT.glob("docs/zh/*.md"))
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 SET_UP = re.compile(
     r"^(?:\w+=\S+ )*(?:make|(?:\S*python\S* -m )?\S*pip|\S*python\S* -m venv"
-    r"|git clone|cd cnewscls|(?:source|\.) \S+activate)(?: .*)?$",
+    r"|git clone|cd cnewscls|export (?:PIP_INDEX_URL|HF_ENDPOINT)=\S+|hf download"
+    r"|(?:source|\.) \S+activate)(?: .*)?$",
     re.M,
 )
 
@@ -84,21 +89,59 @@ def scratch(tmp_path, tiny_model, sample_rows):
         shutil.copytree(source, tmp_path / name)
     texts = [text for _, text in sample_rows]
     pq.write_table(pa.table({"id": range(len(texts)), "text": texts}), tmp_path / "in.parquet")
-    with (tmp_path / "labelled.csv").open("w", encoding="utf-8", newline="") as file:
-        rows = [(*row, "晚报" if place % 5 < 2 else "日报") for place, row in enumerate(sample_rows)]
-        csv.writer(file).writerows([("label", "text", "publisher"), *rows])
+    published = [(*row, "晚报" if place % 5 < 2 else "日报") for place, row in enumerate(sample_rows)]
+    events = [(f"{label}-{'短讯' if len(text) % 2 else '报道'}", text) for label, text in sample_rows]
+    events += [(f"{a}|{b}", first + second) for (a, first), (b, second) in pairwise(events[:40])]
+    tables = {
+        "labelled.csv": [("label", "text", "publisher"), *published],
+        "few.csv": [("label", "text"), *sample_rows[:30]],
+        "events.csv": [("label", "text"), *events[::2]],
+        "events-val.csv": [("label", "text"), *events[1::2]],
+    }
+    for name, rows in tables.items():
+        with (tmp_path / name).open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows(rows)
     return tmp_path
 
 
-@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=name_of)
-def test_the_commands_and_snippets_run(page, scratch):
-    arguments = []
+def needs_encoder(page):
+    return any(re.search("--encoder|--arch encoder|--labels", code) for _, code in blocks_of(page))
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, ENGLISH)), ids=name_of)
+def test_the_commands_and_snippets_run(page, scratch, request):
+    if needs_encoder(page):
+        shutil.copytree(request.getfixturevalue("tiny_encoder"), scratch / DEFAULT_ENCODER)
+    run_page(page, scratch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(needs_encoder, ENGLISH)), ids=name_of)
+def test_the_commands_run_with_the_real_encoder(page, scratch):
+    run_page(page, scratch)
+
+
+@pytest.mark.parametrize("page", CHINESE, ids=name_of)
+def test_a_chinese_page_has_the_commands_of_the_english_one(page):
+    english = ROOT / "README.md" if page.name == "README.md" else ROOT / "docs" / page.name
+    assert runnable_blocks(page) == runnable_blocks(english) != []
+
+
+def runnable_blocks(page):
+    """Its set-up lines are checked, and left out."""
+    blocks = []
     for language, code in blocks_of(page):
         if language == "sh":
             for line in SET_UP.findall(code):
                 assert not unknown_in(line), line
             code = SET_UP.sub("", code)
-        arguments += [language, code]
+        if code.strip():
+            blocks.append((language, code.strip()))
+    return blocks
+
+
+def run_page(page, scratch):
+    arguments = [part for block in runnable_blocks(page) for part in block]
     env = os.environ | {"PATH": SCRIPT_PATH}
     env.pop("CNEWSCLS_MODEL", None)
     command = [sys.executable, "-c", DRIVER, *arguments]
@@ -108,7 +151,7 @@ def test_the_commands_and_snippets_run(page, scratch):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", [*ENGLISH, *CHINESE], ids=name_of)
 def test_links_and_make_targets_exist(page):
     prose = prose_of(page)
     broken = [line for line in re.findall(r"`(make [^`]+)`", prose) if unknown_in(line)]

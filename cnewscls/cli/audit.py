@@ -16,9 +16,9 @@ from cnewscls.settings.training import LabelOptions
 @click.option("--overwrite", is_flag=True, help="Replace OUT if it exists.")
 @options_from(LabelOptions, ReadOptions)
 def command(data: str, out: str, overwrite: bool, **values: Any) -> None:
-    """Rank the rows of a labelled file, the most probably mislabelled first. It needs no model.
+    """Find the rows of a labelled file that may be mislabelled.
 
-    OUT's suffix chooses its format.
+    OUT gets every row, the most doubtful first, and its suffix chooses its format. No model is needed.
 
     \b
     Example:

@@ -40,7 +40,7 @@ class GroupedCommand(click.Command):
 @click.option("--overwrite", is_flag=True, help="Replace an existing model, once the new one is finished.")
 @options_from(TrainSettings, ReadOptions)
 def command(model: str, config: str | None, resume: bool, overwrite: bool, **values: Any) -> None:
-    """Train a model, from many labelled texts, a few, or only the classes' names.
+    """Train a model on many labelled texts, a few, or none.
 
     With no --train and no --labels, it reads cnews/cnews.{train,val,test}.txt, compressed or not.
 

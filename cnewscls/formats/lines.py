@@ -44,13 +44,14 @@ def _unquoted(labels: pa.Array, texts: pa.Array) -> list[pa.Array]:
     """Takes off the quotes that a spreadsheet put around a text. Those of a bare quotation stay."""
     import pyarrow.compute as pc
 
-    needed = pc.or_(pc.match_substring_regex(texts, r'^".*(""|\t).*"$'), pc.starts_with(labels, '"'))
+    cells = pc.utf8_rtrim(texts, "\t")  # a sheet with an empty third column ends each line with a tab
+    needed = pc.or_(pc.match_substring_regex(cells, r'^".*(""|\t).*"$'), pc.starts_with(labels, '"'))
     if not needed.true_count:
         return [labels, texts]
     quoted = pc.and_(
-        pc.match_substring_regex(texts, r'^"([^"]|"")*"$'), pc.and_kleene(needed, labels.is_valid())
+        pc.match_substring_regex(cells, r'^"([^"]|"")*"$'), pc.and_kleene(needed, labels.is_valid())
     )
-    inner = pc.replace_substring(pc.utf8_slice_codeunits(texts, 1, -1), '""', '"')
+    inner = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
     return [pc.utf8_trim(labels, '"'), pc.if_else(quoted, inner, texts)]
 
 

@@ -15,8 +15,6 @@ from cnewscls.formats.labelled import read_labelled
 from cnewscls.formats.sheets import COLUMNS, text_key, without_cut_marker
 from cnewscls.settings.reading import ReadOptions
 from tests.batch.jobs import BATCH, names_in, write
-from tests.conftest import ROOT
-from tests.test_docs import blocks_of
 
 AWKWARD = [
     "=1+1",
@@ -195,8 +193,3 @@ def test_evaluate_scores_the_filled_rows_and_says_how_they_were_drawn(
         == (not flags)
         == ("not a random sample" not in run("evaluate", sheet).stdout)
     )
-
-
-def test_the_chinese_guide_has_the_commands_of_the_english_one():
-    english, chinese = (blocks_of(ROOT / "docs" / name) for name in ("nightly.md", "zh/nightly.md"))
-    assert chinese == english != []

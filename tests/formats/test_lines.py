@@ -52,6 +52,10 @@ def test_a_spreadsheet_s_quotes_come_off_and_a_quotation_s_stay(save, read):
     assert [row["text"] for row in rows] == ['他说"好"', '"好"', '"好""也好', '"没有""标签"']
 
 
+def test_a_spreadsheet_s_quotes_come_off_before_an_empty_third_column(save, pairs):
+    assert pairs(save("a.txt", '体育\t"他说""好"""\t\n财经\t央行降息\t\n'))[0] == ("体育", '他说"好"')
+
+
 def test_a_tab_at_each_line_s_end_is_not_the_one_before_a_label(save, pairs):
     assert pairs(save("a.txt", "体育\t主队夺冠\t\n财经\t央行降息\t\n"))[0] == ("体育", "主队夺冠\t")
 

@@ -23,7 +23,8 @@ from cnewscls.training.stages import Fitted, Job, Traced, random_trials
 
 logger = logging.getLogger(__name__)
 
-CPU_TOKENS = 750_000  # read in all epochs together: about 40 minutes of two cores
+# Tokens read in all epochs together, so that two cores need well under an hour.
+CPU_TOKENS, CPU_TOKENS_BF16 = 750_000, 1_500_000
 CPU_FROZEN = 1 / 3  # of the layers
 HARD_SHARE = 2 / 3  # of the rows that the budget allows; the others are random
 BATCH_TOKENS = 1024
@@ -39,7 +40,8 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
         devices.seed(job.device, job.settings.seed)
         spec, network = _new_network(job)
         subwords = Subwords.load(job.folder, spec)
-        budget = job.settings.encoder_tokens or (CPU_TOKENS if on_cpu else 0)
+        half = devices.encoder_precision(job.device)
+        budget = job.settings.encoder_tokens or on_cpu * (CPU_TOKENS_BF16 if half else CPU_TOKENS)
         rows = _affordable_rows(job, teacher, subwords, budget) if budget else splits.rows
         ids = subwords(splits.train.texts, rows)[0]
         recipe = _recipe(job, ids, budget)
@@ -59,7 +61,7 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
         batches = Batches(ids, job.targets[rows], job.weights[rows], recipe.batch_size, job.settings.seed)
         step = max(1, round(len(splits.val) * ids.lengths.mean() / EPOCH_VALIDATION_TOKENS)) if on_cpu else 1
         val_rows = np.arange(0, len(splits.val), step)
-        val_ids, half = subwords(splits.val.texts, val_rows)[0], devices.encoder_precision(job.device)
+        val_ids = subwords(splits.val.texts, val_rows)[0]
         history = loop.Loop(job, recipe, network, [optimiser], half, batches, val_ids, val_rows).run()
     used = {name: getattr(recipe, name) for name in ("epochs", "batch_size", "learning_rate", "dropout")}
     used |= {"encoder": spec.name, "encoder_revision": spec.revision, "encoder_tokens": budget or None}
