@@ -24,7 +24,7 @@ from cnewscls.training.stages import Fitted, Job, Traced, random_trials
 logger = logging.getLogger(__name__)
 
 # Tokens read in all epochs together, so that two cores need well under an hour.
-CPU_TOKENS, CPU_TOKENS_BF16 = 750_000, 1_500_000
+CPU_TOKENS, CPU_TOKENS_BF16 = 600_000, 1_300_000
 CPU_FROZEN = 1 / 3  # of the layers
 HARD_SHARE = 2 / 3  # of the rows that the budget allows; the others are random
 BATCH_TOKENS = 1024
