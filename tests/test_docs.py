@@ -73,7 +73,7 @@ def unknown_in(line):
         return set(words[1:]) - set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text("utf-8"), re.M))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     extras = {extra for group in re.findall(r"(?:\.|cnewscls)\[(.*?)\]", line) for extra in group.split(",")}
-    files = {word for word in words if word.endswith(".txt") and not (ROOT / word).exists()}
+    files = {word for flag, word in pairwise(words) if flag == "-r" and not (ROOT / word).exists()}
     return extras - set(project["optional-dependencies"]) | files
 
 

@@ -42,7 +42,7 @@ def test_a_launchers_order_of_gpus_is_followed(tmp_path, monkeypatch):
 
 
 def test_auto_still_falls_back_on_a_worker_with_two_gpus(tmp_path, monkeypatch, tiny_model):
-    def refuse(graph, index, longest):
+    def refuse(graph, index, *limits):
         tried.append(index)
         raise DeviceError("the driver is too old")
 
