@@ -84,6 +84,7 @@ def _train(workspace: Workspace, given: dict[str, Any], resume: bool, progress: 
         columns = base.manifest.text_columns if base else ()
         splits = read_splits(settings, reader, columns, group_duplicates=current)
         columns = splits.train.text_columns or columns
+        reader = dataclasses.replace(reader, labels=splits.task.labels)
         crawl = reader.crawl(settings.unlabelled, columns, progress) if settings.unlabelled else None
         records = list(early.buffer)
     # What an encoder is fine-tuned on depends on the kind of device.

@@ -49,6 +49,13 @@ def test_a_crawl_helps_without_an_encoder_and_the_few_labels_are_cross_validated
     assert bundle.read_manifest(tmp_path / "taught").format == 1
 
 
+def test_the_labels_that_a_crawl_holds_are_not_read_as_text(few_labels, sample_rows, tmp_path):
+    crawl = write_rows(tmp_path / "crawl.txt", sample_rows[30:])
+    metrics = cnewscls.train(model=tmp_path / "model", arch="ngram", **few_labels | {"unlabelled": crawl})
+    examples = {text for texts in metrics["unlabelled"]["examples"].values() for text in texts}
+    assert examples and examples <= {text[:40] for _, text in sample_rows}
+
+
 def test_cross_validation_cannot_learn_labels_that_mean_nothing(
     few_labels, sample_rows, tiny_encoder, tmp_path
 ):
