@@ -56,6 +56,7 @@ SURE_SHARE = 0.8  # of each class's rows, which self-training learns from
 KEPT_SHARE = 0.95  # of each class's rows, which the student learns from
 SEED_SHARE = 0.3  # the labelled rows together count this much, against all self-labelled ones
 ANCHOR, NAMES_ANCHOR = 0.5, 0.15  # how much of the first scores each round keeps, which stops it drifting
+TOPICS_ANCHOR, TOPICS_SURE_SHARE = 0.35, 0.9  # with topics alone, only the n-gram rounds leave any row out
 NGRAM_WEIGHT = 0.5
 
 
@@ -206,7 +207,7 @@ class Teacher:
         possible = self.targets[seeds].any(axis=0) | (self.declared & (self.name_scores is not None))
         run = Labelling(self, seeds, possible)
         scores = run.scores()
-        chosen, sure = run.decide(scores), run.surest(scores, KEPT_SHARE if self.encoded else SURE_SHARE)
+        chosen, sure = run.decide(scores), run.surest(scores, KEPT_SHARE if self.encoded else 1)
         labels = named(self.task.labels, chosen[:, : len(self.task.labels)])
         taught, unseen = np.flatnonzero(self.usable & sure), self.unseen
         return Corpus.of(self.rows.texts.take(taught), labels[taught]), Corpus.of(
@@ -225,11 +226,11 @@ class Labelling:
     def scores(self) -> np.ndarray:
         teacher, read = self.teacher, self.teacher.read
         first = scores = self._first_scores()
+        anchor, share = TOPICS_ANCHOR, 1.0
+        if teacher.encoded:
+            anchor, share = ANCHOR if len(self.seeds) else NAMES_ANCHOR, SURE_SHARE
         for _ in range(ROUNDS):
-            anchor = ANCHOR if len(self.seeds) else NAMES_ANCHOR
-            scores = self._regression(
-                self.decide(scores), self.surest(scores, SURE_SHARE) & teacher.usable[read]
-            )
+            scores = self._regression(self.decide(scores), self.surest(scores, share) & teacher.usable[read])
             scores += anchor * first
         if teacher.encoded:
             spread = self._ngram_scores(scores, teacher.usable[read], np.arange(len(teacher.rows)))
@@ -237,10 +238,10 @@ class Labelling:
             return spread
         # With topics alone, n-grams add what the topics miss. Each half of the crawl labels the other.
         for _ in range(2):
-            sure, crossed = self.surest(scores, SURE_SHARE - 0.1) & teacher.usable, np.empty_like(scores)
+            sure, crossed = self.surest(scores, TOPICS_SURE_SHARE) & teacher.usable, np.empty_like(scores)
             for half in (read % 2 == 0, read % 2 == 1):
                 crossed[half] = self._ngram_scores(scores, sure & ~half, read[half])
-            scores = crossed + ANCHOR * first
+            scores = crossed + anchor * first
         return scores
 
     def decide(self, scores: np.ndarray) -> np.ndarray:
