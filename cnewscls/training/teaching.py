@@ -207,7 +207,9 @@ class Teacher:
         possible = self.targets[seeds].any(axis=0) | (self.declared & (self.name_scores is not None))
         run = Labelling(self, seeds, possible)
         scores = run.scores()
-        chosen, sure = run.decide(scores), run.surest(scores, KEPT_SHARE if self.encoded else 1)
+        # From topics alone, an unsure row is still worth learning from, unless it may lack a second label.
+        share = KEPT_SHARE if self.encoded else SURE_SHARE if self.task.multi_label else 1
+        chosen, sure = run.decide(scores), run.surest(scores, share)
         labels = named(self.task.labels, chosen[:, : len(self.task.labels)])
         taught, unseen = np.flatnonzero(self.usable & sure), self.unseen
         return Corpus.of(self.rows.texts.take(taught), labels[taught]), Corpus.of(
