@@ -39,7 +39,7 @@ from cnewscls.formats.location import STREAM, named_compression, named_format
 from cnewscls.formats.source import Source, is_valid
 from cnewscls.settings.reading import OUTPUT_FORMATS
 
-GROUP_BYTES = 32 << 20
+GROUP_BYTES = 24 << 20
 SHORT_VALUE_BYTES = 40  # longer values are prose: a dictionary and statistics would only cost time
 JOINED_COLUMNS = 256  # with more, moving each row group's footer in Python would cost more than threads save
 _MAGIC = b"PAR1"
@@ -82,9 +82,10 @@ def open_writer(
     stream = _compressing(lent, named_compression(name))
     try:
         if format == "parquet":
-            file = RowGroupWriter(stream, schema, source)
-            yield file
-            file.close()
+            with ThreadPoolExecutor(1, thread_name_prefix="cnewscls-output") as thread:
+                file = RowGroupWriter(stream, schema, source, thread)
+                yield file
+                file.close()
         elif format == "jsonl":
             yield JsonLinesWriter(stream, schema)
         else:
@@ -121,10 +122,16 @@ class _Lent(io.RawIOBase):
 
 
 class RowGroupWriter:
-    """Parquet with the input's types and codec. Batches are gathered, since each call makes a row group."""
+    """Parquet with the input's types and codec. Batches are gathered, since each call makes a row group.
 
-    def __init__(self, sink: Any, schema: pa.Schema, source: Source | None) -> None:
-        self.sink, self.schema, self.source = sink, _with_spark_schema(schema), source
+    `thread` writes one row group while the next is gathered, or the labelling threads would run out of work.
+    """
+
+    def __init__(
+        self, sink: Any, schema: pa.Schema, source: Source | None, thread: ThreadPoolExecutor
+    ) -> None:
+        self.sink, self.schema, self.source, self.thread = sink, _with_spark_schema(schema), source, thread
+        self.writing: Future[None] | None = None
         self.pending: list[pa.RecordBatch] = []
         self.size = 0
         self.file: pq.ParquetWriter | _JoinedFiles | None = None
@@ -141,6 +148,14 @@ class RowGroupWriter:
     def _flush(self, last: bool) -> None:
         table = pa.Table.from_batches(self.pending, self.schema)
         self.pending, self.size = [], 0
+        if self.writing:
+            self.writing.result()
+        if self.file and not last:
+            self.writing = self.thread.submit(self._write, table, last)
+        else:  # the first row group asks the source for its codec, and shows at once what cannot be written
+            self._write(table, last)
+
+    def _write(self, table: pa.Table, last: bool) -> None:
         try:
             if not self.file:
                 opener, threads = self._opener(table), parquet_threads()

@@ -19,7 +19,8 @@ KINDS = {
     "cnewscls-parquet": ("Decoding row groups", columnar.MAX_THREADS),
     "cnewscls-read": ("Passing batches on", 1),
     "cnewscls-write": ("Compressing row groups", columnar.MAX_THREADS),
-    "MainThread": ("Ordering, the journal and writing", 1),
+    "cnewscls-output": ("Writing", 1),
+    "MainThread": ("Ordering and the journal", 1),
 }
 
 
