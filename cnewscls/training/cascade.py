@@ -56,9 +56,10 @@ def fit_early_exit(job: Job, first: Fitted, whole: np.ndarray) -> bundle.EarlyEx
         if len(rows) < EARLY_EXIT_ROWS or 2 * chars >= first.stage.max_chars:
             break
         logits = first.logits(excerpts(val.texts, rows, chars, 0)[0])
-        mix = fit_mix(task, [logits], job.splits.val_targets[rows])
+        targets = job.splits.val_targets[rows]
+        mix = fit_mix(task, [logits], targets)
         early = task.probabilities(mix(logits))
-        pass_below = early_exit_threshold(task, early, whole[rows], len(val))
+        pass_below = early_exit_threshold(task, early, whole[rows], targets, len(val))
         done = rows[task.certainty(early) >= pass_below]
         cost = 1 + (chars * len(rows) - lengths[done].sum()) / lengths.sum()
         if cost < least:

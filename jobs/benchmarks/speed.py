@@ -164,7 +164,7 @@ def main() -> None:
         name: jobs[name].stages
         for name in ("Articles, cascade", "Headlines, cascade", "Articles, default network")
     }
-    stages = list(timed["Articles, cascade"])
+    stages = ["read", "clean", "gate", "segment", "network", "write"]
     micro = (
         [name, *(f"{1e6 * found.get(stage, 0) / jobs[name].rows:.1f}" for stage in stages)]
         for name, found in timed.items()

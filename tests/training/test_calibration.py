@@ -41,11 +41,15 @@ def test_a_cascade_keeps_to_its_budget_and_closes_on_a_useless_network(targets, 
     assert (useless.pass_below, useless.report["network_share"]) == (0, 0)
 
 
-def test_an_early_exit_changes_one_answer_in_a_thousand_at_most(targets, random):
-    early = TASK.probabilities(4 * noisy(targets, random))
-    exits = early.max(axis=1) >= early_exit_threshold(TASK, early, targets.astype(float), len(targets))
+def test_an_early_exit_changes_one_answer_in_a_thousand_or_three_if_it_fixes_them(targets, random):
+    weak, right = TASK.probabilities(4 * noisy(targets, random)), targets.astype(float)
+    exits = weak.max(axis=1) >= early_exit_threshold(TASK, weak, right, targets, len(targets))
+    changed = weak.argmax(axis=1) != targets.argmax(axis=1)
     assert exits.sum() > 500
-    assert (early.argmax(axis=1) != targets.argmax(axis=1))[exits].sum() == 5
+    assert changed[exits].sum() == 5
+    sure = right * random.uniform(0.95, 1, (len(targets), 1))
+    exits = sure.max(axis=1) >= early_exit_threshold(TASK, sure, weak, targets, len(targets))
+    assert changed[exits].sum() == 15
 
 
 def test_a_common_label_gets_its_own_threshold_and_rare_ones_share_theirs(random):
