@@ -56,8 +56,11 @@ def check_parity(runner: Runner, traced: Traced, precision: str) -> float:
     """Returns the largest difference between the graph's logits and those that it must give."""
     found = np.concatenate([runner(inputs) for inputs, _ in traced.trials])
     expected = np.concatenate([logits for _, logits in traced.trials])
-    difference = float(np.abs(found - expected).max())
-    if not difference <= TOLERANCE[precision] * max(1.0, float(np.abs(expected).max())):
+    errors = np.abs(found - expected)
+    difference = float(errors.max())
+    if not (errors.mean() if traced.on_average else difference) <= TOLERANCE[precision] * max(
+        1.0, float(np.abs(expected).max())
+    ):
         raise ModelError(
             f"The graph's scores differ from the checkpoint's by {difference:.2g}, so it was not kept."
         )

@@ -87,6 +87,7 @@ class Traced(NamedTuple):
     graph: Any  # an `onnx.ModelProto`
     trials: list[tuple[Inputs, np.ndarray]]  # inputs, and the logits that they must give
     data: tuple[str, ...] = ()  # the files that the graph reads
+    on_average: bool = False  # whether the logits need only be close on average, and not each of them
 
 
 class Trainer(Protocol):
