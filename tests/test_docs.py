@@ -89,7 +89,11 @@ def scratch(tmp_path, tiny_model, sample_rows):
         shutil.copytree(source, tmp_path / name)
     texts = [text for _, text in sample_rows]
     pq.write_table(pa.table({"id": range(len(texts)), "text": texts}), tmp_path / "in.parquet")
-    published = [(*row, "晚报" if place % 5 < 2 else "日报") for place, row in enumerate(sample_rows)]
+    # It also stands for a new feed, so its texts must not be those of the training file.
+    published = [
+        (label, f"本报讯：{text}", "晚报" if place % 5 < 2 else "日报")
+        for place, (label, text) in enumerate(sample_rows)
+    ]
     events = [(f"{label}-{'短讯' if len(text) % 2 else '报道'}", text) for label, text in sample_rows]
     events += [(f"{a}|{b}", first + second) for (a, first), (b, second) in pairwise(events[:40])]
     tables = {
