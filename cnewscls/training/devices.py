@@ -1,6 +1,7 @@
 """Choosing torch's device, proving that it works, and running a module on it."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,8 +82,12 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 
 def encoder_precision(device: torch.device) -> torch.dtype | None:
     """Unlike an LSTM, a transformer also gains from bf16 on a CPU that has those instructions."""
-    native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-    return torch.bfloat16 if native else half_precision(device)
+    if device.type != "cpu" or not getattr(torch.cpu, "_is_avx512_bf16_supported", bool)():
+        return half_precision(device)
+    # torch and oneDNN each keep 1,024 bf16 kernels, one for each shape of batch, and that takes gigabytes.
+    for variable in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "32")
+    return torch.bfloat16
 
 
 @contextmanager
