@@ -74,12 +74,22 @@ def fewclue(data: Path, draws: int) -> Rows:
     def file(name: str) -> Path:
         return min(data.glob(f"fewclue/{name}.txt*"))
 
-    flags = ("--unlabelled", file("unlabelled"), "--test", file("test"), "--arch", "ngram", *ENCODER)
-    folders = [
-        trained(f"fewclue-{draw}", "--train", file(f"train_{draw}"), "--val", file(f"dev_{draw}"), *flags)
-        for draw in range(5)
-    ]
-    yield ["FewCLUE TNEWS, its five draws", *accuracies(folders)]
+    budget = RUNS / "fewclue.toml"
+    budget.write_text("encoder_tokens = 150_000\n")
+    for arch, more in (("ngram", ()), ("encoder", ("--config", budget))):
+        flags = ("--unlabelled", file("unlabelled"), "--test", file("test"), "--arch", arch, *ENCODER, *more)
+        folders = [
+            trained(
+                f"fewclue-{arch}-{draw}",
+                "--train",
+                file(f"train_{draw}"),
+                "--val",
+                file(f"dev_{draw}"),
+                *flags,
+            )
+            for draw in range(5)
+        ]
+        yield [f"FewCLUE TNEWS, its five draws, --arch {arch}", *accuracies(folders)]
 
 
 def corrections(data: Path, draws: int) -> Rows:

@@ -100,6 +100,18 @@ def test_past_its_budget_it_is_tuned_mostly_on_the_hard_rows(
     assert 50 < len(chosen[0]) < 80 and (chosen[0] < 30).sum() > 18
 
 
+def test_a_budget_keeps_more_than_its_share_of_a_rare_label(tiny_encoder, tmp_path, monkeypatch):
+    rows = [("天气" if day < 40 else "体育", f"第{day:04}场") for day in range(4000)]
+    chosen, choose = [], encoder._affordable_rows
+    monkeypatch.setattr(
+        encoder, "_affordable_rows", lambda *given: (chosen.append(choose(*given)), chosen[0])[1]
+    )
+    files = {"train": write_rows(tmp_path / "rows.txt", rows), "test": None}
+    files["val"] = write_rows(tmp_path / "val.txt", [("天气", "晴"), ("体育", "球")])
+    train_encoder(tmp_path / "model", tiny_encoder, encoder_tokens=2000, epochs=1, **files)
+    assert len(chosen[0]) < 500 and (chosen[0] < 40).sum() >= 15
+
+
 def test_it_resumes_to_the_same_model_and_goes_on_with_a_new_label(
     tiny_encoder, sample_rows, tmp_path, monkeypatch
 ):

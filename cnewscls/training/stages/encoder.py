@@ -123,11 +123,14 @@ def _new_network(job: Job) -> tuple[bundle.EncoderSpec, EncoderClassifier]:
 def _affordable_rows(job: Job, teacher: Fitted | None, subwords: Subwords, budget: int) -> np.ndarray:
     """All rows or, past the budget, mostly those that the n-gram model gets wrong or nearly wrong."""
     rows, random = job.splits.rows, np.random.default_rng(job.settings.seed)
-    order = random.permutation(len(rows))
-    tokens_a_row = subwords(job.splits.train.texts, rows[order[:2000]])[0].lengths.mean()
+    tokens_a_row = subwords(job.splits.train.texts, random.permutation(rows)[:2000])[0].lengths.mean()
     count = max(1, int(budget / (job.settings.epochs or 1) / tokens_a_row))
     if count >= len(rows):
         return rows
+    # A row of a rare label is likelier to be drawn, so that the budget leaves no label almost without rows.
+    targets = job.targets[rows]
+    label_sizes = np.where(targets, targets.sum(axis=0, dtype=np.int32), len(rows)).min(axis=1)
+    order = np.argsort(random.exponential(np.sqrt(label_sizes)))
     # Corrections count for more than other rows, and are never left out.
     priority = np.where(job.splits.train.weights[rows] > 1, 2, 0)
     if teacher and (logits := teacher.out_of_fold()) is not None:
