@@ -39,7 +39,7 @@ accuracy: .venv/.installed-bench
 	$(BIN)/python jobs/benchmarks/drift.py "$(REAL_DATA)"
 	$(BIN)/python jobs/benchmarks/several_labels.py "$(REAL_DATA)"
 
-# It downloads the real encoder, and takes about two hours on two cores.
+# It downloads the real encoder, and takes about three hours on two cores.
 accuracy-encoder: .venv/.installed-bench
 	$(BIN)/python jobs/benchmarks/few_labels.py "$(REAL_DATA)"
 	$(BIN)/python jobs/benchmarks/encoder.py "$(REAL_DATA)"

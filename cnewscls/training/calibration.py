@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 from cnewscls.task import MultiLabelTask, Task
 
 WEIGHT_RANGE = (1e-3, 50.0)
+LEAST_GAIN = 0.0005  # in accuracy, for a second stage to be worth its time
 EARLY_CHANGES = 0.001  # the share of answers that an early exit may change
 EARLY_GAINS = 0.003  # and the share that it may change if most of those become right
 EARLY_CERTAINTY = 0.9  # the least that it needs
@@ -79,7 +80,7 @@ def fit_cascade(
     """The logits of both stages are for the same held-out rows, the first's calibrated; `spare` for others.
 
     The first stage passes on as many rows as the budget allows in both sets, or none if the second then
-    fixes no more rows than it breaks. The mix is fitted on a wider band than that, which may hold few rows.
+    gains next to nothing. The mix is fitted on a wider band than that, which may hold few rows.
     """
     certainty = task.certainty(task.probabilities(first))
     pass_below = _lowest_share(certainty, budget)
@@ -91,7 +92,7 @@ def fit_cascade(
         targets = task.decide(targets)
     passed, before = certainty < pass_below, task.right(first, targets)
     after = np.where(passed, task.right(mix(first, second), targets), before)
-    helps = after.sum() > before.sum()
+    helps = after.mean() - before.mean() > LEAST_GAIN
     report = {
         "rows": len(targets),
         "ngram_accuracy": before.mean(),

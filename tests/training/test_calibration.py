@@ -41,6 +41,15 @@ def test_a_cascade_keeps_to_its_budget_and_closes_on_a_useless_network(targets, 
     assert (useless.pass_below, useless.report["network_share"]) == (0, 0)
 
 
+@pytest.mark.parametrize(("fixed", "used"), [(2, False), (3, True)])
+def test_a_second_stage_must_gain_more_than_one_row_in_two_thousand(targets, fixed, used):
+    second = 5.0 * targets[:5000]
+    first = second.copy()
+    first[:fixed] = 0.01 * np.roll(first[:fixed], 1, axis=1)
+    cascade = fit_cascade(TASK, first, second, targets[:5000], None, 0.1)
+    assert (cascade.report["mended"], cascade.pass_below > 0) == (fixed, used)
+
+
 def test_an_early_exit_changes_one_answer_in_a_thousand_or_three_if_it_fixes_them(targets, random):
     weak, right = TASK.probabilities(4 * noisy(targets, random)), targets.astype(float)
     exits = weak.max(axis=1) >= early_exit_threshold(TASK, weak, right, targets, len(targets))
