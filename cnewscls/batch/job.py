@@ -232,5 +232,7 @@ def _on_cluster(folder: str, runtime: RuntimeOptions, plan: JobPlan) -> Abstract
     try:
         from cnewscls.batch.cluster import on_cluster
     except ModuleNotFoundError as error:
-        raise UsageError(f"--scheduler needs Dask ({error}). Run: pip install 'dask[distributed]'") from error
+        raise UsageError(
+            f"--scheduler needs the extra `dask` ({error}). Run `pip install 'dask[distributed]'`."
+        ) from error
     return on_cluster(folder, runtime, plan)

@@ -19,7 +19,8 @@ def read(stream: Stream, request: Request) -> Source:
         import python_calamine as calamine
     except ImportError:
         raise InputError(
-            f"{stream.name} is a workbook. Run `pip install python-calamine`, or save it as CSV."
+            f"{stream.name} is a workbook, which needs the extra `excel`. "
+            "Run `pip install python-calamine openpyxl`, or save it as CSV."
         ) from None
     try:
         book = calamine.CalamineWorkbook.from_filelike(_within_limits(stream))
@@ -82,7 +83,9 @@ def _error_cells(stream: Stream, name: str) -> dict[int, dict[int, str]]:
     try:
         import openpyxl
     except ImportError:
-        raise InputError(f"{stream.name} is a review sheet. Run `pip install openpyxl`.") from None
+        raise InputError(
+            f"{stream.name} is a review sheet, which needs the extra `excel`. Run `pip install openpyxl`."
+        ) from None
     found: dict[int, dict[int, str]] = {}
     with warnings.catch_warnings(action="ignore"):  # about the styles and extensions that it would not save
         sheet = openpyxl.load_workbook(stream.buffered(), read_only=True, data_only=True)[name]

@@ -66,7 +66,8 @@ def check_sheet_name(sheet: str) -> None:
         raise UsageError(f"{sheet}: a sheet's name must end in .xlsx or .csv.")
     if _is_workbook(sheet) and not find_spec("openpyxl"):
         raise UsageError(
-            f"{sheet} is a workbook. Run `pip install openpyxl python-calamine`, or name a .csv file."
+            f"{sheet} is a workbook, which needs the extra `excel`. "
+            "Run `pip install python-calamine openpyxl`, or name a .csv file."
         )
 
 

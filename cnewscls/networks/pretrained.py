@@ -87,7 +87,7 @@ def empty_encoder(config: dict[str, Any]) -> Any:
 
 def require_extra() -> None:
     if not all(map(importlib.util.find_spec, ("transformers", "tokenizers"))):
-        raise UsageError('A pretrained encoder needs the extra `encoder`. Run: pip install ".[encoder]"')
+        raise UsageError("A pretrained encoder needs the extra `encoder`. Run `pip install transformers`.")
 
 
 def _download(name: str) -> Path:
