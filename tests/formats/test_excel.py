@@ -69,5 +69,5 @@ def test_a_workbook_past_the_limit_is_refused(workbook, read, monkeypatch):
 
 def test_the_missing_extra_is_named(workbook, read, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
-    with pytest.raises(InputError, match="extra `excel`.*pip install python-calamine"):
+    with pytest.raises(InputError, match=r"extra `excel`.*pip install python-calamine"):
         read(workbook(news=TABLE))

@@ -194,7 +194,7 @@ def test_an_encoder_without_a_masked_word_head_needs_labels(few_labels, tiny_enc
 
 def test_a_missing_extra_is_named(few_labels, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UsageError, match="extra `encoder`.*pip install transformers"):
+    with pytest.raises(UsageError, match=r"extra `encoder`.*pip install transformers"):
         cnewscls.train(model=tmp_path, labels=NAMES, unlabelled=few_labels["unlabelled"])
 
 
