@@ -36,7 +36,7 @@ from cnewscls.formats.source import Part, Source, articles_of, column_names, fol
 from cnewscls.inference.scorer import Scorer
 from cnewscls.parallel import Pool, ordered_map
 from cnewscls.settings.fields import default_model, reject_unknown
-from cnewscls.settings.job import ReviewOptions
+from cnewscls.settings.review import ReviewOptions
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions

@@ -7,7 +7,7 @@ import click
 from cnewscls.cli.options import options_from
 from cnewscls.cli.terminal import show_progress
 from cnewscls.settings.reading import ReadOptions
-from cnewscls.settings.training import LabelOptions
+from cnewscls.settings.labels import LabelOptions
 
 
 @click.command("audit")

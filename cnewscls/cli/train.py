@@ -10,7 +10,8 @@ from cnewscls.cli.terminal import printable, show_progress
 from cnewscls.errors import without_secrets
 from cnewscls.settings.fields import field_types
 from cnewscls.settings.reading import ReadOptions
-from cnewscls.settings.training import LabelOptions, TrainSettings
+from cnewscls.settings.labels import LabelOptions
+from cnewscls.settings.training import TrainSettings
 
 GROUPS = {
     "Labelled data": "train val test corrections class_weights",

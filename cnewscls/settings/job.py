@@ -1,4 +1,4 @@
-"""How the jobs over a whole input run, and what they write: `classify`, `segment` and `review`."""
+"""How the jobs over a whole input run, and what they write: `classify` and `segment`."""
 
 from dataclasses import dataclass
 
@@ -39,16 +39,3 @@ class JobOptions(RunOptions):
     by: str | None = setting(
         None, "Also give statistics and drift warnings for each value of this column.", metavar="COLUMN"
     )
-
-
-@dataclass(frozen=True)
-class ReviewOptions(Settings):
-    rows: int = setting(100, "The number of rows in the sheet.", low=1, high=100_000, metavar="N")
-    unsure: bool = setting(False, "Take the least confident rows instead of a random sample.")
-    seed: int | None = setting(
-        None, "Draw the same sample on every run.  [default: a new sample]", low=0, metavar="N"
-    )
-    keep_columns: tuple[str, ...] = setting(
-        (), "Add these input columns, such as a URL. Repeat the flag, or use commas.", metavar="NAMES"
-    )
-    overwrite: bool = setting(False, "Replace an existing sheet, with any labels that were typed into it.")

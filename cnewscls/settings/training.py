@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from cnewscls.errors import UsageError
-from cnewscls.settings.fields import Settings, setting
+from cnewscls.settings.fields import setting
+from cnewscls.settings.labels import LabelOptions
 from cnewscls.settings.scoring import check_device
 from cnewscls.settings.segmenting import SegmenterOptions
 
@@ -19,32 +20,6 @@ ARCHITECTURES = dict.fromkeys(("textrnn", "textrnn-att", "textrcnn"), "network")
 }
 DEFAULT_ENCODER = "google-bert/bert-base-chinese"
 BY_DATA = "  [default: follows the data]"
-
-
-@dataclass(frozen=True)
-class LabelOptions(Settings):
-    """How a file's labels are read. A model remembers them."""
-
-    multi_label: bool = setting(False, "A row may have any number of labels.")
-    label_separator: str = setting("|", "What stands between a row's labels.", metavar="TEXT")
-    level_separator: str | None = setting(
-        None, "Labels have two levels, with this between them, as in 财经-股票.", metavar="TEXT"
-    )
-    sublabel_column: str | None = setting(None, "The column with the labels' second level.", metavar="NAME")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if "" in (self.label_separator, self.level_separator):
-            raise UsageError("--label-separator and --level-separator cannot be empty.")
-        if self.label_separator != "|" and not self.multi_label:
-            raise UsageError("--label-separator needs --multi-label.")
-        if self.multi_label and self.levels == self.label_separator:
-            raise UsageError("--label-separator and --level-separator must differ.")
-
-    @property
-    def levels(self) -> str | None:
-        """What stands between a label's two levels, if it has two."""
-        return self.level_separator or ("-" if self.sublabel_column else None)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from cnewscls.formats.labelled import LabelRules, read_labelled
 from cnewscls.formats.writer import open_writer, output_format
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
-from cnewscls.settings.training import LabelOptions, TrainSettings
+from cnewscls.settings.labels import LabelOptions
+from cnewscls.settings.training import TrainSettings
 from cnewscls.task import MultiLabelTask, Task
 from cnewscls.text.cleaning import Cleaner
 from cnewscls.text.utf8 import buffers
