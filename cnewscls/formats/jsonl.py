@@ -88,7 +88,7 @@ class _File:
     def survey(self) -> pa.Schema:
         """The first pass."""
         options = self.request.options
-        wanted = [*options.text_columns, *self.request.trained_columns, options.label_column or ""]
+        wanted = [*options.text_columns, *self.request.trained_columns, *options.label_columns]
         wanted = [path for path in wanted if "." in path]
         pieces = self._pieces(
             self._schema, lambda number, cause: self.request.reject(self.place(number), cause)

@@ -164,11 +164,11 @@ def _column(source: Source, name: str, flag: str) -> str:
 
 
 def _label_columns(source: Source, rules: LabelRules, sheet: bool) -> list[str]:
-    wanted = "label" if sheet else source.request.options.label_column
+    wanted = ("label",) if sheet else source.request.options.label_columns
     names = column_names(source.schema, source.paths)
     found = find_label_column(names, wanted)
     if found is None:
-        what = "label column" if wanted is None else f"column {wanted!r}"
+        what = f"column {wanted[0]!r}" if wanted else "label column"
         raise missing_column(source.name, what, names, "--label-column")
     if found in source.text_columns:
         raise InputError(

@@ -280,7 +280,7 @@ class _Sample:
         return any(
             column[0] in column[1:] or column[0] in self.request.labels or column[0].isdigit()
             for column in self.columns
-        ) and not find_label_column(self.rows[0], self.request.options.label_column)
+        ) and not find_label_column(self.rows[0], self.request.options.label_columns)
 
     def refusal(self) -> InputError:
         separator, width = self.layout.separator, Counter(map(len, self.rows)).most_common(1)[0][0]
@@ -421,7 +421,7 @@ def _is_more_than_label_and_text(sample: _Sample, fields: list[int]) -> bool:
     """A text may hold tabs, so several fields are fine where only the first or the last is not prose."""
     columns, request = sample.columns, sample.request
     first = sample.rows[0]
-    if find_label_column(first, request.options.label_column) or {"title", "标题"} & set(map(fold, first)):
+    if find_label_column(first, request.options.label_columns) or {"title", "标题"} & set(map(fold, first)):
         return True  # that is a header
     if len(columns) == 2:
         numbers = [column for column in columns if all(map(str.isdigit, column))]

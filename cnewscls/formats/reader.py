@@ -133,7 +133,7 @@ def _sources(
 
 def _with_partition(stream: Stream, request: Request, partition: Mapping[str, str | None]) -> Source:
     """The file's columns, and then those of its folders' names."""
-    labelled = find_label_column(list(partition), request.options.label_column) is not None
+    labelled = find_label_column(list(partition), request.options.label_columns) is not None
     source = _file_source(stream, replace(request, needs_labels=False) if labelled else request)
     added = {name: value for name, value in partition.items() if name not in source.schema.names}
     schema = pa.schema([*source.schema, *((name, pa.string()) for name in added)], source.schema.metadata)

@@ -90,6 +90,7 @@ class Request:
     batch_bytes: int = BATCH_BYTES
     batch_rows: int = BATCH_ROWS
     needs_labels: bool = False
+    label_from: str | None = None  # "file" or "sheet", if each of those is one class
     bad: list[str] = field(default_factory=list)  # a message for each row that was skipped
     bad_labels: Counter[str] = field(default_factory=Counter)  # those rows' labels, where they are known
     counts: Counter[str] = field(default_factory=Counter)
@@ -126,6 +127,7 @@ class Source:
     stream: Stream | None = None  # None for a folder of documents
     codec: Callable[[], str] | None = None  # Parquet's; ask only once rows have been read
     int96: bool = False
+    class_name: str | None = None  # the file's or the sheet's name, where the request's `label_from` fits
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
@@ -204,7 +206,7 @@ def articles_of(
 def empty_source(name: str, request: Request) -> Source:
     """A file without even a header has no rows, and whichever columns were asked for."""
     texts = request.options.text_columns or ("text",)
-    labels = [request.options.label_column or LABEL_NAMES[0]] * request.needs_labels
+    labels = (request.options.label_columns or LABEL_NAMES[:1]) * request.needs_labels
     return Source(name, request, string_schema([*texts, *labels]), (), lambda: 1.0, text_columns=texts)
 
 
@@ -235,8 +237,9 @@ def find_text_columns(names: Sequence[str], wanted: Sequence[str], trained: Sequ
     return ()
 
 
-def find_label_column(names: Sequence[str], wanted: str | None) -> str | None:
-    choices = LABEL_NAMES if wanted is None else [wanted]
+def find_label_column(names: Sequence[str], wanted: Sequence[str]) -> str | None:
+    """The first of the wanted columns that is there or, if none is wanted, of the usual ones."""
+    choices = wanted or LABEL_NAMES
     return next((found for name in choices if (found := find_column(names, name)) is not None), None)
 
 

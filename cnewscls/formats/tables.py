@@ -316,7 +316,7 @@ def _parts(source: Source, rows: Iterable[Row], layout: Layout) -> Iterator[Part
 
 def _fitting(source: Source, rows: Iterable[Row], layout: Layout) -> Iterator[tuple[int, list[str], int]]:
     names, request = source.schema.names, source.request
-    width, label = len(names), find_label_column(names, request.options.label_column)
+    width, label = len(names), find_label_column(names, request.options.label_columns)
     for number, cells in rows:
         if width > 1 and not any(map(str.strip, cells)):
             continue

@@ -30,7 +30,9 @@ class ReadOptions(Settings):
     text_columns: tuple[str, ...] = setting(
         (), "The column with the text. Repeat it to join several.", flag="--text-column", metavar="NAME"
     )
-    label_column: str | None = setting(None, "The column with the label.", metavar="NAME")
+    label_column: tuple[str, ...] | None = setting(
+        None, "The column with the label. With --multi-label, repeat it for several.", metavar="NAME"
+    )
     sheet: str | None = setting(None, "The workbook's sheet, by name or number.", metavar="NAME")
     encoding: str | None = setting(None, "Needed unless it is UTF-8, GBK, Big5 or UTF-16.", metavar="NAME")
     encoding_errors: str = setting("strict", "What to do at damaged bytes.", choices=("strict", "replace"))
@@ -55,6 +57,7 @@ class ReadOptions(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "label_column", self.label_column or None)
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
@@ -74,6 +77,10 @@ class ReadOptions(Settings):
             raise UsageError(
                 f"--separator, --column-names and --dialect are for tables, not --format {self.format}."
             )
+
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        return self.label_column or ()
 
     @property
     def describes_table(self) -> bool:
