@@ -28,7 +28,15 @@ from cnewscls.batch.labelling import JobPlan, Labeller
 from cnewscls.batch.summary import Files, Meter, Statistics, summarise, write_summary
 from cnewscls.bundle import model_files, pinned, read_manifest, serving_hashes
 from cnewscls.errors import InputError, UsageError, without_secrets
-from cnewscls.formats.atomic import check_writes, is_stream, locked, remove_leftovers, side_inputs
+from cnewscls.formats.atomic import (
+    SUMMARY,
+    check_kind,
+    check_writes,
+    is_stream,
+    locked,
+    remove_leftovers,
+    side_inputs,
+)
 from cnewscls.formats.location import exists, is_many, is_remote, join
 from cnewscls.formats.writer import output_format
 from cnewscls.parallel import Pool
@@ -212,6 +220,8 @@ def _checked_files(input: str, output: str, many: bool, plan: JobPlan, model: st
             *side_inputs(input, plan.reading),
         ],
     )
+    if plan.job.summary:
+        check_kind(plan.job.summary, SUMMARY)
     return sources
 
 

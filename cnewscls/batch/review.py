@@ -36,10 +36,10 @@ from cnewscls.formats.source import Part, Source, articles_of, column_names, fol
 from cnewscls.inference.scorer import Scorer
 from cnewscls.parallel import Pool, ordered_map
 from cnewscls.settings.fields import default_model, reject_unknown
-from cnewscls.settings.review import ReviewOptions
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
+from cnewscls.settings.review import ReviewOptions
 from cnewscls.settings.scoring import RuntimeOptions
 
 FEWEST_SCORED = 100  # rows in one call, so that a feed of blank texts is not scored row by row

@@ -15,7 +15,7 @@ import pyarrow as pa
 from cnewscls.batch.drift import baseline_confidence, confidence_drift, rate_drift
 from cnewscls.bundle import Manifest
 from cnewscls.formats.arrays import to_numpy
-from cnewscls.formats.atomic import open_output
+from cnewscls.formats.atomic import SUMMARY, open_own
 from cnewscls.formats.source import without_article
 from cnewscls.inference.scores import STATUSES, rates
 from cnewscls.settings.progress import Progress
@@ -217,7 +217,7 @@ def summarise(
 
 
 def write_summary(path: str, summary: dict[str, Any]) -> None:
-    with open_output(path, overwrite=True) as sink:
+    with open_own(path, SUMMARY) as sink:
         sink.write(
             json.dumps(summary, ensure_ascii=False, indent=1).encode(errors="backslashreplace") + b"\n"
         )

@@ -1,6 +1,7 @@
 """Writing safely: which paths may be written, one writer for each, and outputs that appear whole."""
 
 import errno
+import json
 import os
 import posixpath
 import re
@@ -10,7 +11,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import filelock
 import pyarrow as pa
@@ -36,8 +37,50 @@ STEM_BYTES = 200  # of an output's name, within those of its lock and its tempor
 TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
 MAX_COPY_BYTES = 5 * 10**9  # S3 copies no more in one request
 SAMPLES, SAMPLE_BYTES = 8, 16 << 10
+START_BYTES = 1 << 16  # of a file, by which its kind is told
 
 Use = tuple[str, str | os.PathLike[str] | None]  # what a path is to a command, such as "the input"
+
+
+class Kind(NamedTuple):
+    """A file that each run writes anew, such as a report. It replaces only the last such file."""
+
+    name: str
+    start: str  # a pattern for how such a file starts
+
+
+_STRING = r'"([^"\\]|\\.)*"'
+_PAGE = r"<!doctype html>\s*<html [^>]*>\s*<head>(\s*<meta [^>]*>)*\s*<meta [^>]*-src 'none'[^>]*>\s*<title>"
+SUMMARY = Kind("a summary", r"\{" + rf'(\s*"(input|output|model)": ?{_STRING},){{3}}\s*"rows":')
+JOB_REPORT = Kind("a report of classify", _PAGE + "Labels of ")
+EVALUATION_REPORT = Kind("a report of evaluate", _PAGE + "Evaluation on ")
+
+
+def thresholds_of(labels: Iterable[str]) -> Kind:
+    """An object of numbers, among whose keys is one of the labels."""
+    ours = "|".join(re.escape(json.dumps(label, ensure_ascii=False)) for label in labels)
+    number = r":\s*[\d.e-]+\s*"
+    return Kind("a file of thresholds", rf"\{{(\s*{_STRING}{number},)*\s*({ours}){number}[,}}]")
+
+
+def check_kind(path: str, kind: Kind) -> None:
+    """Refuse a path at which there is something of another kind. An empty file holds nothing to lose."""
+    if is_stream(path) or not exists(path):
+        return
+    if is_many(path):
+        raise OutputError(f"{path} is a folder. Name a file to write.")
+    with writing(path), _open_file(path) as file:
+        start = file.read(START_BYTES).decode("utf-8-sig", errors="replace")
+    if start and not re.match(kind.start, start):
+        raise OutputError(f"{path} exists, and is not {kind.name}. Choose another name, or remove it.")
+
+
+@contextmanager
+def open_own(path: str, kind: Kind) -> Iterator[BinaryIO]:
+    """`open_output`, which replaces only a file of this kind."""
+    check_kind(path, kind)
+    with open_output(path, overwrite=True) as sink:
+        yield sink
 
 
 def check_writes(writes: Iterable[Use], reads: Iterable[Use]) -> None:
@@ -130,11 +173,10 @@ def fingerprint(path: str) -> str:
         )
     if is_remote(path):
         filesystem, inner = resolve(path)
-        info = filesystem.get_file_info(inner)
-        file, modified, samples = filesystem.open_input_file(inner), info.mtime_ns, 2  # each is a request
+        modified, samples = filesystem.get_file_info(inner).mtime_ns, 2  # each is a request
     else:
-        file, modified, samples = pa.OSFile(os.fsencode(path)), os.stat(path).st_mtime_ns, SAMPLES
-    with file:
+        modified, samples = os.stat(path).st_mtime_ns, SAMPLES
+    with _open_file(path) as file:
         size, digest = file.size(), xxhash.xxh3_64()
         last = max(size - SAMPLE_BYTES, 0)
         for offset in sorted({last * step // (samples - 1) for step in range(samples)}):
@@ -215,6 +257,13 @@ def _acquire(lock: filelock.BaseFileLock, output: str, seconds: float) -> bool:
             "local_lock=flock, or start its lock service), or write to another disk."
         ) from error
     return True
+
+
+def _open_file(path: str) -> pa.NativeFile:
+    if not is_remote(path):
+        return pa.OSFile(os.fsencode(path))
+    filesystem, inner = resolve(path)
+    return filesystem.open_input_file(inner)
 
 
 def _named(uses: Iterable[Use]) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from cnewscls.errors import OutputError
-from cnewscls.formats.atomic import replacing
+from cnewscls.formats.atomic import EVALUATION_REPORT, SUMMARY, open_own, replacing, thresholds_of
 
 
 @pytest.fixture(params=["path", "uri"])
@@ -50,3 +50,32 @@ def test_a_dash_is_stdout(capfdbinary):
     with replacing("-", overwrite=False) as sink:
         sink.write(b"rows")
     assert capfdbinary.readouterr().out == b"rows"
+
+
+THRESHOLDS = thresholds_of(["体育", "C++"])
+
+
+@pytest.mark.parametrize("kind", [SUMMARY, EVALUATION_REPORT, THRESHOLDS])
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"input": "a", "output": "b"}\n{"input": "c", "output": "d"}\n',
+        '{"dropout": 0.5}',
+        '{"体育": "sport"}',
+        "<!doctype html>\n<html lang=en>\n<head><title>Evaluation on Friday</title>",
+        "label,text\n",
+    ],
+)
+def test_a_file_of_another_kind_is_not_replaced(tmp_path, name_of, kind, content):
+    (path := tmp_path / "mine").write_text(content, "utf-8")
+    with pytest.raises(OutputError, match=f"is not {kind.name}"), open_own(name_of(path), kind):
+        pytest.fail("work began")
+    assert path.read_text("utf-8") == content
+
+
+@pytest.mark.parametrize("content", ["", '{\n "股票": 1,\n "C++": 5e-05\n}\n', '\ufeff{"体育":0.5}'])
+def test_an_empty_file_and_one_of_the_same_kind_are_replaced(tmp_path, name_of, content):
+    (path := tmp_path / "last.json").write_text(content, "utf-8")
+    with open_own(name_of(path), THRESHOLDS) as sink:
+        sink.write(b"new")
+    assert path.read_bytes() == b"new"
