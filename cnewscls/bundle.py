@@ -12,13 +12,13 @@ from typing import Any, ClassVar, TypeVar
 
 import xxhash
 
+from cnewscls import migrate
 from cnewscls.errors import ModelError
 from cnewscls.formats.atomic import Busy, holding, replacing
 from cnewscls.settings.fields import stored
 from cnewscls.task import MultiLabelTask, Task
 
-FORMAT = 2
-USUAL_MAX_CHARS = 10_000
+FORMAT = 3
 MANIFEST = "manifest.json"
 SERVING = "serving"
 SEGMENTER = "serving/segmenter"
@@ -28,6 +28,7 @@ TRAINING = "training"
 CHECKPOINT = "training/checkpoint.pt"
 ENCODER_CONFIG = "training/encoder.json"
 TRAINING_STATE = "training/state.pt"  # only while training is unfinished
+SEEN = "training/seen.npy"  # fingerprints of the labelled texts that the model learnt from
 VALIDATION = "training/validation.parquet"
 REHEARSAL = "training/rehearsal.parquet"
 
@@ -42,7 +43,6 @@ class StageSpec:
     Its calibrated logits are `logits / temperature + ngram_weight * the earlier stage's logits + offset`.
     """
 
-    FORMAT: ClassVar[int] = 1  # the first that can hold it
     FILES: ClassVar[tuple[str, ...]] = ()  # what its training writes, as globs
     NEURAL: ClassVar[bool] = True  # whether it gains from a GPU and has several precisions
     GPU_WORDS: ClassVar[int] = 1 << 19  # in a batch
@@ -131,7 +131,6 @@ class NetworkSpec(StageSpec):
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec(StageSpec):
     ALWAYS_STORED = "temperature kind"
-    FORMAT = 2
     GPU_WORDS = 1 << 16
     MIN_AGREEMENT = 0.97  # twelve layers in int8 turn more near ties than one does
     FILES = (TOKENIZER, ENCODER_CONFIG, CHECKPOINT)
@@ -157,16 +156,6 @@ class MultiLabel:
 
 
 @dataclass(frozen=True)
-class EarlyExit:
-    """The first stage reads a long text's first `chars`, and reads on only if it is less sure than this."""
-
-    chars: int
-    temperature: float
-    offset: float
-    pass_below: float
-
-
-@dataclass(frozen=True)
 class Manifest:
     labels: tuple[str, ...]
     text_columns: tuple[str, ...]
@@ -180,15 +169,9 @@ class Manifest:
     metrics: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
-    # Format 1 has none of these.
     multi_label: MultiLabel | None = None
     level_separator: str | None = None
-    early_exit: EarlyExit | None = None
-
-    @property
-    def format(self) -> int:
-        """The oldest format that can hold this model."""
-        return max(2 if any(self._additions) else 1, *(stage.FORMAT for stage in self.stages))
+    trained_format: int | None = None  # only `migrate` sets it and reads it
 
     @cached_property
     def task(self) -> Task:
@@ -215,18 +198,22 @@ class Manifest:
         return self.model_hashes(precision)[0]
 
     def model_hashes(self, precision: str) -> tuple[str, ...]:
-        """The model's hash and, where it differs, the first release's, which left `max_chars` out."""
-        graphs = self.exports.get(precision)
-        parts = [self.labels, self.clean, self.stages, self.files, self.checkpoint, graphs]
-        if self.format > 1:
-            return (digest([*parts, self.max_chars, *self._additions]),)
-        if self.max_chars == USUAL_MAX_CHARS:
-            return (digest(parts),)
-        return digest([*parts, self.max_chars]), digest(parts)
+        """The model's hash, and then any other under which it has finished work."""
+        parts = [
+            self.labels,
+            self.clean,
+            self.stages,
+            self.files,
+            self.checkpoint,
+            self.exports.get(precision),
+        ]
+        parts += [self.max_chars, self.multi_label, self.level_separator]
+        return tuple(map(digest, migrate.hashed_parts(self.trained_format, parts, self.max_chars)))
 
-    @property
-    def _additions(self) -> tuple[object, ...]:
-        return self.multi_label, self.level_separator, self.early_exit
+
+def private_folder(model: str | os.PathLike[str]) -> Path:
+    """Beside the model, for what must not be handed over with it: some of its rows, and its whole log."""
+    return Path(os.path.realpath(model) + ".private")
 
 
 def pinned(folder: str | os.PathLike[str]) -> str:
@@ -251,10 +238,10 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
             )
         if expected != digest(content):
             raise ValueError("its content does not match its hash")
+        content = migrate.manifest(content, version)
         parts: dict[str, Any] = {name: tuple(content[name]) for name in ("labels", "text_columns")}
         parts["stages"] = tuple(STAGES[stage["kind"]](**stage) for stage in content["stages"])
-        for name, kind in (("multi_label", MultiLabel), ("early_exit", EarlyExit)):
-            parts[name] = kind(**content[name]) if name in content else None
+        parts["multi_label"] = MultiLabel(**content["multi_label"]) if "multi_label" in content else None
         return Manifest(**content | parts)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{path} is damaged ({error}). Copy the model again, or train it again.") from error
@@ -262,7 +249,7 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = json.loads(json.dumps(manifest, default=stored))
-    head = {"format": manifest.format, "hash": digest(content)}
+    head = {"format": FORMAT, "hash": digest(content)}
     text = json.dumps(head | content, ensure_ascii=False, indent=1)
     with replacing(str(folder / MANIFEST), overwrite=True) as sink:
         sink.write(text.encode(errors="backslashreplace") + b"\n")

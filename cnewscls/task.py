@@ -49,7 +49,7 @@ class Task:
         return softmax(logits)
 
     def certainty(self, probabilities: np.ndarray) -> np.ndarray:
-        """How sure each row's whole answer is. Reading on, or a later stage, is for the least sure."""
+        """How sure each row's whole answer is. A later stage is for the least sure."""
         return probabilities.max(axis=1)
 
     def decide(self, probabilities: np.ndarray) -> np.ndarray:

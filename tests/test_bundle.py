@@ -29,8 +29,8 @@ def test_every_serving_file_is_missed_when_gone_and_noticed_when_damaged(model):
 
 def test_a_newer_format_is_refused(model):
     path = model / bundle.MANIFEST
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": 3}))
-    with pytest.raises(ModelError, match=r"format 3.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": bundle.FORMAT + 1}))
+    with pytest.raises(ModelError, match=rf"format {bundle.FORMAT + 1}.*Upgrade"):
         bundle.read_manifest(model)
 
 

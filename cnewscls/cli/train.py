@@ -17,7 +17,7 @@ GROUPS = {
     "Labelled data": "train val test corrections class_weights",
     "Few labels, or none": "unlabelled labels encoder",
     "Several labels, and levels": " ".join(field_types(LabelOptions)),
-    "The model": "model arch cascade network_share early_exit init_from",
+    "The model": "model arch cascade network_share init_from",
     "The run": "config resume overwrite device seed help",
     "Reading files": " ".join(field_types(ReadOptions)),
     "Text and words": "clean max_chars max_tokens segmenter pkuseg_model user_dict vocab_size min_count",

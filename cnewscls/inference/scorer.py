@@ -11,22 +11,20 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from cnewscls import bundle
+from cnewscls import bundle, migrate
 from cnewscls.inference.runners import Runner
 from cnewscls.inference.scores import EMPTY, ERROR, OK, UNSURE, Scores
 from cnewscls.inference.stages import Stage, load_stage, timed
 from cnewscls.settings.scoring import RuntimeOptions
 from cnewscls.text.cleaning import Cleaned, Cleaner
 from cnewscls.text.legibility import illegible
-from cnewscls.text.rows import excerpts, text_array
+from cnewscls.text.rows import text_array
 from cnewscls.text.utf8 import buffers
 
 logger = logging.getLogger(__name__)
 
 ALL_NEW = 0.9  # a row with more novelty than this is unsure
 OFTEN_ILLEGIBLE = 0.05  # a model with this share of illegible validation rows was trained on such text
-SIMPLIFIED = "这为发对时说们过还进"
-EARLY_EXIT_BYTES = 4  # a text is worth a first look if it has this many bytes for each character of the look
 GPU_BATCH_BYTES = 4 << 20
 
 
@@ -71,15 +69,15 @@ class Scorer:
         cleaner = Cleaner.load(folder / bundle.SERVING, manifest.clean)
         return cls(manifest, cleaner, stages, runner.device if runner else "cpu", precision)
 
-    def score(self, texts: pa.LargeStringArray, *, early_exit: bool = True) -> Scores:
+    def score(self, texts: pa.LargeStringArray) -> Scores:
         seconds: Counter[str] = Counter()
         with timed(seconds, "clean"):
             cleaned = self.cleaner(texts, self.max_chars)
-        scores = self.score_cleaned(cleaned, early_exit=early_exit)
+        scores = self.score_cleaned(cleaned)
         scores.seconds.update(seconds)
         return scores
 
-    def score_cleaned(self, cleaned: Cleaned, *, early_exit: bool = True) -> Scores:
+    def score_cleaned(self, cleaned: Cleaned) -> Scores:
         texts, cut, oversized = cleaned
         sizes = np.diff(buffers(texts)[1])
         status = np.where(oversized, ERROR, np.where(sizes == 0, EMPTY, OK)).astype(np.uint8)
@@ -89,29 +87,9 @@ class Scorer:
         rows = np.flatnonzero(sizes)
         scores.counts.update(texts=len(rows), gated=len(rows) * (len(self.stages) > 1))
         self._mark_illegible(texts, rows, scores)
-        if early_exit and (rule := self.manifest.early_exit):
-            left = sizes > 0
-            left[
-                self._exit_early(texts, np.flatnonzero(sizes > EARLY_EXIT_BYTES * rule.chars), rule, scores)
-            ] = False
-            rows = np.flatnonzero(left)
         self._cascade(texts, rows, cut, scores)
         scores.counts.update(cut_texts=int(cut.sum()))
         return scores
-
-    def _exit_early(
-        self, texts: pa.LargeStringArray, rows: np.ndarray, rule: bundle.EarlyExit, scores: Scores
-    ) -> np.ndarray:
-        """Answer those of the rows whose opening settles them, and return these."""
-        if not len(rows):
-            return rows
-        openings = excerpts(texts, rows, rule.chars, 0)[0]
-        output = self.stages[0].score(openings, np.arange(len(rows)), scores.seconds)
-        probabilities = self.task.probabilities(calibrated(output.logits, rule))
-        sure = (self.task.certainty(probabilities) >= rule.pass_below) & (output.novelty <= ALL_NEW)
-        scores.probabilities[rows[sure]] = probabilities[sure]
-        scores.counts.update(words=output.words, unknown_words=output.unknown_words)
-        return rows[sure]
 
     def _cascade(self, texts: pa.LargeStringArray, rows: np.ndarray, cut: np.ndarray, scores: Scores) -> None:
         earlier = None
@@ -142,14 +120,14 @@ class Scorer:
 
     @cached_property
     def _reads_only_chinese(self) -> bool:
-        """A model from before that rate was stored is asked whether it knows any Simplified characters."""
-        if (rate := self.manifest.rates.get("illegible_texts")) is not None:
-            return rate < OFTEN_ILLEGIBLE
-        output = self.stages[0].score(text_array(list(SIMPLIFIED)), np.arange(len(SIMPLIFIED)), Counter())
-        return bool((output.novelty < 1).mean() >= 0.3)
+        def novelty(texts: list[str]) -> list[float]:
+            return self.stages[0].score(text_array(texts), np.arange(len(texts)), Counter()).novelty.tolist()
+
+        rate = self.manifest.rates.get("illegible_texts")
+        return migrate.reads_only_chinese(novelty) if rate is None else rate < OFTEN_ILLEGIBLE
 
 
-def calibrated(logits: np.ndarray, fit: bundle.StageSpec | bundle.EarlyExit) -> np.ndarray:
+def calibrated(logits: np.ndarray, fit: bundle.StageSpec) -> np.ndarray:
     scaled = logits / np.float32(fit.temperature)
     if fit.offset:
         scaled += np.float32(fit.offset)

@@ -53,7 +53,6 @@ class TrainSettings(LabelOptions, SegmenterOptions):
     network_share: float | None = setting(
         None, "The largest fraction of rows that a cascade may give the network." + BY_DATA, low=0, high=1
     )
-    early_exit: bool = setting(True, "Stop reading a long text once its opening settles the label.")
     init_from: str | None = setting(None, "Start from this model's weights and labels.", metavar="MODEL")
     vectors: str | None = setting(None, "Start the embeddings from a word2vec text file.", metavar="FILE")
     class_weights: str = setting(

@@ -10,9 +10,9 @@ from cnewscls.evaluation.metrics import gold_labels, named
 from cnewscls.formats.atomic import check_writes, open_output, side_inputs
 from cnewscls.formats.labelled import LabelRules, read_labelled
 from cnewscls.formats.writer import open_writer, output_format
+from cnewscls.settings.labels import LabelOptions
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
-from cnewscls.settings.labels import LabelOptions
 from cnewscls.settings.training import TrainSettings
 from cnewscls.task import MultiLabelTask, Task
 from cnewscls.text.cleaning import Cleaner

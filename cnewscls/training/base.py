@@ -41,9 +41,7 @@ class BaseModel:
         return bundle.load_whole(self.folder, checked)
 
     def inherited(self, given: dict[str, Any]) -> dict[str, Any]:
-        theirs = {"multi_label": False} | self.manifest.settings
-        if ngram := self.manifest.stage(bundle.NgramSpec):  # the first release stored None for these
-            theirs |= {"ngram_bits": ngram.bits, "ngram_lead": ngram.lead}
+        theirs = dict(self.manifest.settings)
         for name in sorted(FIXED & given.keys()):
             if given[name] not in (None, theirs.get(name)):
                 raise UsageError(

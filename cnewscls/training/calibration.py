@@ -1,4 +1,4 @@
-"""What is fitted on held-out rows: probabilities, a cascade's mix, when to stop reading, and thresholds."""
+"""What is fitted on held-out rows: probabilities, a cascade's mix, and thresholds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +12,6 @@ from cnewscls.task import MultiLabelTask, Task
 
 WEIGHT_RANGE = (1e-3, 50.0)
 LEAST_GAIN = 0.0005  # in accuracy, for a second stage to be worth its time
-EARLY_CHANGES = 0.001  # the share of answers that an early exit may change
-EARLY_GAINS = 0.003  # and the share that it may change if most of those become right
-EARLY_CERTAINTY = 0.9  # the least that it needs
 THRESHOLDS = np.arange(0.1, 0.901, 0.025)
 OWN_THRESHOLD_ROWS = 50  # a label with fewer validation rows has the shared threshold
 
@@ -103,20 +100,6 @@ def fit_cascade(
         "spoiled": (before & ~after).sum(),
     }
     return Cascade(pass_below if helps else 0.0, mix, {name: float(value) for name, value in report.items()})
-
-
-def early_exit_threshold(
-    task: Task, early: np.ndarray, whole: np.ndarray, targets: np.ndarray, rows: int
-) -> float:
-    """The least certainty at which the `early` probabilities change almost no answer among `rows` rows."""
-    answers, certainty = (task.decide(early), task.decide(whole)), task.certainty(early)
-    changed = np.flatnonzero((answers[0] != answers[1]).any(axis=1))
-    changed = changed[np.argsort(-certainty[changed], kind="stable")]
-    fixed, broken = ((one == targets).all(axis=1)[changed].cumsum() for one in answers)
-    gaining = np.flatnonzero((fixed > broken)[: int(EARLY_GAINS * rows)]) + 1
-    allowed = gaining.max(initial=int(EARLY_CHANGES * rows))
-    refused = certainty[changed[allowed:]]
-    return max(EARLY_CERTAINTY, float(np.nextafter(refused[0], 2)) if len(refused) else 0)
 
 
 def fit_thresholds(task: MultiLabelTask, probabilities: np.ndarray, targets: np.ndarray) -> list[float]:

@@ -7,19 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cnewscls import bundle
-from cnewscls.inference.scorer import EARLY_EXIT_BYTES, calibrated
-from cnewscls.text.rows import excerpts
-from cnewscls.training.calibration import early_exit_threshold, fit_cascade, fit_mix
+from cnewscls.inference.scorer import calibrated
+from cnewscls.training.calibration import fit_cascade, fit_mix
 from cnewscls.training.corpus import Corpus
 from cnewscls.training.stages import Fitted, Job, trainer
 
 logger = logging.getLogger(__name__)
 
-EARLY_EXIT_CHARS = (64, 128, 256)
-EARLY_EXIT_ROWS = 800  # fewer long validation rows cannot show that it is safe
-EARLY_EXIT_COST = 0.75  # of reading on always; a rule that costs more is not worth having
-BYTES_A_CHARACTER = 2.8
 ROWS_A_CALL = 4096
 
 
@@ -44,32 +38,6 @@ def fit_model(job: Job) -> Model:
             _calibrate(job, fitted)
         model.stages.append(fitted)
     return model
-
-
-def fit_early_exit(job: Job, first: Fitted, whole: np.ndarray) -> bundle.EarlyExit | None:
-    """`whole` are the model's probabilities for the validation rows, read to their ends."""
-    val, task = job.splits.val, job.task
-    lengths = np.minimum(val.sizes / BYTES_A_CHARACTER, first.stage.max_chars)
-    best, least = None, EARLY_EXIT_COST
-    for chars in EARLY_EXIT_CHARS:
-        rows = np.flatnonzero(val.sizes > EARLY_EXIT_BYTES * chars)
-        if len(rows) < EARLY_EXIT_ROWS or 2 * chars >= first.stage.max_chars:
-            break
-        logits = first.logits(excerpts(val.texts, rows, chars, 0)[0])
-        targets = job.splits.val_targets[rows]
-        mix = fit_mix(task, [logits], targets)
-        early = task.probabilities(mix(logits))
-        pass_below = early_exit_threshold(task, early, whole[rows], targets, len(val))
-        done = rows[task.certainty(early) >= pass_below]
-        cost = 1 + (chars * len(rows) - lengths[done].sum()) / lengths.sum()
-        if cost < least:
-            best, least = bundle.EarlyExit(chars, mix.temperature, mix.offset, pass_below), cost
-    if best:
-        logger.info(
-            "A text that its first %d characters settle is read no further. That saves %.0f%% of the work.",
-            *(best.chars, 100 * (1 - least)),
-        )
-    return best
 
 
 def logits_of(job: Job, fitted: Fitted, corpus: Corpus) -> np.ndarray:

@@ -28,7 +28,7 @@ from cnewscls.text.cleaning import Cleaned, Cleaner
 from cnewscls.training import rehearsal
 from cnewscls.training.base import BaseModel
 from cnewscls.training.calibration import fit_thresholds
-from cnewscls.training.cascade import ROWS_A_CALL, Model, fit_early_exit, fit_model, logits_of
+from cnewscls.training.cascade import ROWS_A_CALL, Model, fit_model, logits_of
 from cnewscls.training.corpus import Corpus, CorpusReader
 from cnewscls.training.recipe import make_recipe, reading_limit
 from cnewscls.training.splits import read_splits, with_default_paths
@@ -202,8 +202,6 @@ def _assemble(
             several, thresholds=fit_thresholds(task, probabilities, task.encode(splits.val.labels))
         )
         manifest = dataclasses.replace(manifest, multi_label=several)
-    if settings.early_exit and (rule := fit_early_exit(job, model.stages[0], probabilities)):
-        probabilities, seen = score(splits.val, early_exit=rule)
     metrics = {} if splits.taught else measured("validation", splits.val, probabilities)
     if unseen:
         probabilities = probabilities if unseen is splits.val else score(unseen)[0]

@@ -144,24 +144,6 @@ def test_a_model_of_english_text_is_sure_of_english(first_release, tmp_path):
     assert scorer.score(array(["the team win", "球队夺得冠军"])).status.tolist() == [OK, UNSURE]
 
 
-@pytest.mark.parametrize("kind", ["textrnn-att", "ngram", "cascade"])
-def test_an_early_exit_answers_from_the_opening_only_where_that_is_sure(model_of, kind, texts):
-    whole = load(model_of(kind))
-    rule = bundle.EarlyExit(
-        chars=8, temperature=whole.manifest.stages[0].temperature, offset=0, pass_below=0.8
-    )
-    first = dataclasses.replace(whole.manifest.stages[0], pass_below=0)
-    alone = Scorer(dataclasses.replace(whole.manifest, stages=(first,)), whole.cleaner, whole.stages[:1])
-    early = Scorer(dataclasses.replace(whole.manifest, early_exit=rule), whole.cleaner, whole.stages)
-    cleaned = whole.cleaner(texts, whole.max_chars).texts.to_pylist()
-    opening = alone.score(array([text[:8] for text in cleaned])).probabilities
-    exits = (opening.max(axis=1) >= 0.8) & [len(text.encode()) > 32 for text in cleaned]
-    expected = np.where(exits[:, None], opening, whole.score(texts).probabilities)
-    assert 0 < exits.sum() < len(texts)
-    np.testing.assert_allclose(early.score(texts).probabilities, expected, atol=1e-5)
-    np.testing.assert_allclose(early.score(texts[3:4]).probabilities, expected[3:4], atol=1e-5)
-
-
 def test_a_model_that_is_replaced_while_it_loads_is_never_mixed(model_of, sample_rows, tmp_path, monkeypatch):
     folder, verify = shutil.copytree(model_of("ngram"), tmp_path / "model"), bundle.verify
     (tmp_path / "rows.txt").write_text(

@@ -14,7 +14,7 @@ import cnewscls
 from cnewscls import bundle
 
 
-@pytest.fixture(params=range(1, bundle.FORMAT + 1), ids="format-{}".format)
+@pytest.fixture(params=[1, 2], ids="format-{}".format)
 def expected(request, tmp_path, monkeypatch):
     name = "format-1.tar.xz" if request.param == 1 else f"format-{request.param}/models.tar.xz"
     with tarfile.open(Path(__file__).parent / name) as archive:

@@ -40,18 +40,12 @@ def test_a_network_learns_articles_from_windows_and_better_with_a_teacher(tmp_pa
     assert taught > max(0.7, alone + 0.05)
 
 
-@pytest.mark.parametrize("early_exit", [True, False])
-def test_long_texts_get_an_early_exit_that_changes_almost_no_answer(early_exit, tmp_path):
+def test_a_banner_before_each_article_does_not_decide_its_label(tmp_path):
     train, val = (articles(tmp_path / f"{count}.txt", "train", count, 40) for count in (300, 1000))
-    cnewscls.train(train, val=val, model=tmp_path / "model", arch="ngram", early_exit=early_exit)
+    cnewscls.train(train, val=val, model=tmp_path / "model", arch="ngram")
     scorer = checkpoint_scorer(tmp_path / "model", "cpu")
-    assert (bool(scorer.manifest.early_exit), scorer.manifest.format) == (early_exit, 1 + early_exit)
-    texts = text_array(
-        [
-            line[3:]
-            for line in articles(tmp_path / "new.txt", "train", 500, 40).read_text("utf-8").split("\n")[:-1]
-        ]
-    )
-    early, whole = scorer.score(texts), scorer.score(texts, early_exit=False)
-    assert np.mean(early.best == whole.best) > 0.99
-    assert (early.counts["words"] < 0.8 * whole.counts["words"]) == early_exit
+    banner = "".join(text for label, text in read_sample("val") if label == "科技")
+    lines = articles(tmp_path / "new.txt", "train", 200, 40).read_text("utf-8").splitlines()
+    gold, texts = zip(*(line.split("\t") for line in lines), strict=True)
+    found = np.array(scorer.labels)[scorer.score(text_array([banner + text for text in texts])).best]
+    assert np.mean(found == gold) > 0.9

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cnewscls.task import MultiLabelTask, Task, sigmoid
-from cnewscls.training.calibration import early_exit_threshold, fit_cascade, fit_mix, fit_thresholds
+from cnewscls.training.calibration import fit_cascade, fit_mix, fit_thresholds
 
 TASK, SEVERAL = Task(tuple("abcd")), MultiLabelTask(tuple("abcd"), allows_none=True)
 
@@ -48,17 +48,6 @@ def test_a_second_stage_must_gain_more_than_one_row_in_two_thousand(targets, fix
     first[:fixed] = 0.01 * np.roll(first[:fixed], 1, axis=1)
     cascade = fit_cascade(TASK, first, second, targets[:5000], None, 0.1)
     assert (cascade.report["mended"], cascade.pass_below > 0) == (fixed, used)
-
-
-def test_an_early_exit_changes_one_answer_in_a_thousand_or_three_if_it_fixes_them(targets, random):
-    weak, right = TASK.probabilities(4 * noisy(targets, random)), targets.astype(float)
-    exits = weak.max(axis=1) >= early_exit_threshold(TASK, weak, right, targets, len(targets))
-    changed = weak.argmax(axis=1) != targets.argmax(axis=1)
-    assert exits.sum() > 500
-    assert changed[exits].sum() == 5
-    sure = right * random.uniform(0.95, 1, (len(targets), 1))
-    exits = sure.max(axis=1) >= early_exit_threshold(TASK, sure, weak, targets, len(targets))
-    assert changed[exits].sum() == 15
 
 
 def test_a_common_label_gets_its_own_threshold_and_rare_ones_share_theirs(random):

@@ -1,0 +1,53 @@
+"""What earlier releases stored, turned into today's form as it is read.
+
+No other module knows of an older format, and only the newest is written.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Content = dict[str, Any]  # a JSON object
+
+# Before format 3, a model folder held these rows itself. Format 1 has only the first file.
+VALIDATION_ROWS, REHEARSAL_ROWS = "training/validation.parquet", "training/rehearsal.parquet"
+
+
+def manifest(content: Content, format: int) -> Content:
+    """`trained_format` outlasts a rewriting of the manifest, so that the model keeps its hash."""
+    if format >= 3:
+        return content
+    # A rule for stopping early is ignored, so such a model reads on.
+    content = {name: value for name, value in content.items() if name != "early_exit"}
+    settings = {"multi_label": False} | content["settings"]
+    for stage in content["stages"]:
+        if stage["kind"] == "ngram":  # format 1 has None for these settings
+            settings |= {"ngram_bits": stage["bits"], "ngram_lead": stage["lead"]}
+    return content | {"settings": settings, "trained_format": format}
+
+
+def hashed_parts(trained_format: int | None, parts: list[Any], max_chars: int) -> list[list[Any]]:
+    """Each list that the model's hash has been made from, the latest first. Finished work bears them.
+
+    `parts` are today's, which end with `max_chars`, `multi_label` and `level_separator`.
+    """
+    if trained_format == 2:
+        # The last part was the early exit. A model that had one gives other answers now, and so another hash.
+        return [[*parts, None]]
+    if trained_format == 1:
+        # The first release always left `max_chars` out, and the second only where it was the usual one.
+        return [parts[:-3]] if max_chars == 10_000 else [parts[:-2], parts[:-3]]
+    return [parts]
+
+
+def reads_only_chinese(novelty: Callable[[list[str]], Sequence[float]]) -> bool:
+    """Format 1 has no rate of illegible texts, so the model is asked if it knows Simplified characters."""
+    return sum(share < 1 for share in novelty(list("这为发对时说们过还进"))) >= 3
+
+
+def training_run(content: Content) -> Content:
+    """An interrupted training's record. It must go on with the validation split that it began with."""
+    version = content.get("version", 1)
+    if version >= 3:
+        return content
+    given = {name: value for name, value in content["given"].items() if name != "early_exit"}
+    return content | {"given": given, "grouping": "rows" if version == 1 else "texts"}
