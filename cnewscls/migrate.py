@@ -50,4 +50,7 @@ def training_run(content: Content) -> Content:
     if version >= 3:
         return content
     given = {name: value for name, value in content["given"].items() if name != "early_exit"}
-    return content | {"given": given, "grouping": "rows" if version == 1 else "texts"}
+    settings = dict(content["settings"])
+    if isinstance(column := settings.get("label_column"), str):  # the flag took only one
+        settings["label_column"] = [column]
+    return content | {"given": given, "settings": settings, "grouping": "rows" if version == 1 else "texts"}

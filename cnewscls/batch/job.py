@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any
 
 from cnewscls.batch.file import Report, classify_file, is_finished
-from cnewscls.batch.folder import (
+from cnewscls.batch.labelling import JobPlan, Labeller
+from cnewscls.batch.many_files import (
     SUCCESS,
     FileTask,
     claim,
@@ -24,7 +25,6 @@ from cnewscls.batch.folder import (
     written_files,
     written_format,
 )
-from cnewscls.batch.labelling import JobPlan, Labeller
 from cnewscls.batch.summary import Files, Meter, Statistics, summarise, write_summary
 from cnewscls.bundle import model_files, pinned, read_manifest, serving_hashes
 from cnewscls.errors import InputError, UsageError, without_secrets

@@ -16,8 +16,8 @@ from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 from distributed.versions import get_package_info
 
 from cnewscls import bundle
-from cnewscls.batch.folder import FileTask, run_task
 from cnewscls.batch.labelling import JobPlan, Labelled, Labeller
+from cnewscls.batch.many_files import FileTask, run_task
 from cnewscls.batch.summary import Statistics
 from cnewscls.errors import DeviceError, ModelError
 from cnewscls.inference.cuda import find_driver

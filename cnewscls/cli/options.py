@@ -1,16 +1,14 @@
 """Flags, made from the settings' dataclasses."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from cnewscls.errors import UsageError
 from cnewscls.settings.fields import MODEL_VARIABLE, Settings, field_types, flag_name
-
-logger = logging.getLogger(__name__)
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -45,6 +43,17 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if source(name) is not ParameterSource.DEFAULT}
 
 
+def refuse_repeats(command: click.Command, arguments: list[str]) -> None:
+    """A flag for one value may be given once. click would take the last, and drop the others in silence."""
+    parser = command.make_parser(click.Context(command, resilient_parsing=True))
+    flags = parser.parse_args(list(arguments))[2]
+    for flag in flags:
+        if isinstance(flag, click.Option) and flags.count(flag) > 1:
+            is_switch = flag.is_flag and not flag.secondary_opts  # saying it twice changes nothing
+            if not (flag.multiple or is_switch):
+                raise UsageError(f"{flag.opts[0]} was given {flags.count(flag)} times. Give it once.")
+
+
 def _option(field: dataclasses.Field[Any], kind: type, many: bool) -> Decorator:
     name, about = flag_name(field), field.metadata
     if kind is bool:
@@ -54,18 +63,8 @@ def _option(field: dataclasses.Field[Any], kind: type, many: bool) -> Decorator:
         name,
         field.name,
         type=click.Choice(about["choices"]) if about["choices"] else kind,
-        multiple=True,
-        default=field.default if many else () if field.default is None else [field.default],
-        callback=None if many else _last,
+        multiple=many,
+        default=field.default,
         metavar=about["metavar"],
         help=about["help"],
     )
-
-
-def _last(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
-    """Scripts may rely on the last value winning, so a repeat is no error."""
-    if len(set(values)) > 1:
-        logger.warning(
-            "%s takes one value, and was given %d. Using %r.", option.opts[0], len(values), values[-1]
-        )
-    return values[-1] if values else None
