@@ -4,12 +4,15 @@ No other module knows of an older format, and only the newest is written.
 """
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 Content = dict[str, Any]  # a JSON object
 
-# Before format 3, a model folder held these rows itself. Format 1 has only the first file.
-VALIDATION_ROWS, REHEARSAL_ROWS = "training/validation.parquet", "training/rehearsal.parquet"
+ROWS_IN_THE_MODEL = ("training/validation.parquet", "training/rehearsal.parquet")  # before format 3
 
 
 def manifest(content: Content, format: int) -> Content:
@@ -42,6 +45,16 @@ def hashed_parts(trained_format: int | None, parts: list[Any], max_chars: int) -
 def reads_only_chinese(novelty: Callable[[list[str]], Sequence[float]]) -> bool:
     """Format 1 has no rate of illegible texts, so the model is asked if it knows Simplified characters."""
     return sum(share < 1 for share in novelty(list("这为发对时说们过还进"))) >= 3
+
+
+def kept_rows(model: Path, settings: Content, kind: str) -> pa.Table | None:
+    """The "validation" or "rehearsal" rows that a model folder holds itself. Format 1 has only the first."""
+    if not (path := model / "training" / f"{kind}.parquet").exists():
+        return None
+    table = pq.read_table(path)
+    # Format 2 did not record who labelled a row, so none counts as a person's where a teacher may have.
+    origin = "teacher" if settings.get("unlabelled") or settings.get("init_from") else "person"
+    return table.append_column("origin", [[origin] * len(table)])
 
 
 def training_run(content: Content) -> Content:
