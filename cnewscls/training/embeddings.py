@@ -11,6 +11,7 @@ from sklearn.utils.extmath import randomized_svd
 from cnewscls.errors import InputError
 from cnewscls.formats.streams import Stream, Text, detect_encoding
 from cnewscls.settings.reading import ReadOptions
+from cnewscls.text.cleaning import Cleaner
 from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.text.vocabulary import UNKNOWN, Vocabulary
 
@@ -38,8 +39,8 @@ def label_vectors(scores: np.ndarray) -> np.ndarray:
     return LABEL_EMPHASIS * _spread(scores - scores.mean(axis=1, keepdims=True))
 
 
-def read_vectors(path: str, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of the words that a word2vec text file has, and their vectors."""
+def read_vectors(path: str, vocabulary: Vocabulary, cleaner: Cleaner) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of the words that a word2vec text file has, and their vectors. The first spelling wins."""
     ids = {word: place for place, word in enumerate(vocabulary.words) if place > UNKNOWN}
     found: dict[int, np.ndarray] = {}
     size = 0
@@ -49,7 +50,9 @@ def read_vectors(path: str, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndar
         reading = ReadOptions(encoding=detect_encoding(stream.head) or "utf-8", encoding_errors="replace")
         for number, line in Text(stream, reading).lines():
             word, _, numbers = line.rstrip().replace("\t", " ").partition(" ")
-            if word not in ids or (number == 1 and word.isdecimal() and numbers.isdecimal()):
+            if number == 1 and word.isdecimal() and numbers.isdecimal():
+                continue
+            if (word := cleaner.fold(word)) not in ids:
                 continue
             vector = _numbers(numbers)
             size = size or len(vector)

@@ -15,6 +15,9 @@ from cnewscls.text.vocabulary import Tokenizer, Vocabulary
 from cnewscls.text.words import Segmenter
 
 ROWS_A_TASK = 2000
+LONGEST_WORD = 20
+PHONE_DIGITS = 7
+WITHHELD = "<withheld word>"  # it holds a space, so no word matches it
 T = TypeVar("T")
 
 
@@ -34,7 +37,8 @@ def count_words(
 def choose_vocabulary(
     counts: Counter[str], size: int, min_count: int, split_unknown: bool, known: Sequence[str] = ()
 ) -> Vocabulary:
-    """The `known` words, then up to `size` of the most frequent others."""
+    """The `known` words, then up to `size` of the most frequent others. None is private."""
+    known = [WITHHELD if _is_private(word) else word for word in known]  # the rest keep their ids
     if split_unknown:
         counts = counts.copy()
         kept = set(_most_frequent(counts, size, min_count)).union(known)
@@ -59,9 +63,14 @@ def encode_rows(tokenizer: Tokenizer, texts: pa.LargeStringArray, rows: np.ndarr
 
 
 def _most_frequent(counts: Counter[str], size: int, min_count: int) -> list[str]:
-    return sorted(
-        (word for word, count in counts.items() if count >= min_count), key=lambda w: (-counts[w], w)
-    )[:size]
+    words = (word for word, count in counts.items() if count >= min_count and not _is_private(word))
+    return sorted(words, key=lambda word: (-counts[word], word))[:size]
+
+
+def _is_private(word: str) -> bool:
+    """Whether it may hold a phone number, an e-mail address or a whole passage. Models get handed over."""
+    address = len(word) > 1 and ("@" in word or "＠" in word)
+    return address or len(word) > LONGEST_WORD or sum(map(str.isnumeric, word)) >= PHONE_DIGITS
 
 
 def _in_parts(work: Callable[[np.ndarray], T], rows: np.ndarray) -> Iterator[T]:

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pyarrow as pa
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from cnewscls.text.rows import excerpts
 from cnewscls.text.segmenters import PlainSegmenter, spaced
 from cnewscls.text.vocabulary import Tokenizer, Vocabulary
+from cnewscls.training.words import choose_vocabulary
 
 VOCABULARY = Vocabulary.of(["股市", "上涨", "大", "跌"])
 
@@ -59,6 +62,15 @@ def test_a_large_vocabulary_gives_every_word_its_line(tmp_path):
     Vocabulary.of(words).save(tmp_path)
     encoded = Vocabulary.load(tmp_path).encode(PlainSegmenter(False).segment(array(words)), 1, False)
     assert encoded.ids.values.tolist() == list(range(2, 70_002))
+
+
+def test_a_vocabulary_holds_no_phone_number_address_or_passage():
+    private = ["13812345678", "电话：010-6275-1234", "一三八一二三四五", "li@example.com", "全文" * 11]
+    counts = Counter(dict.fromkeys([*private, "2024", "@"], 5))
+    assert choose_vocabulary(counts, 100, 2, False).words[2:] == ["2024", "@"]
+    inherited = choose_vocabulary(counts, 100, 2, True, known=[*private, "股市"]).words
+    assert inherited.index("股市") == 2 + len(private)
+    assert not set(private) & set(inherited)
 
 
 def test_ids_are_spelled_back():

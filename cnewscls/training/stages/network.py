@@ -14,6 +14,7 @@ from cnewscls.inference.scorer import calibrated
 from cnewscls.inference.stages.network import NetworkStage, load_tokenizer
 from cnewscls.networks import tracing
 from cnewscls.networks.recurrent import FusedLayer, Network, build_network
+from cnewscls.text.cleaning import Cleaner
 from cnewscls.text.rows import PAD, Ids
 from cnewscls.text.segmenters import create_segmenter
 from cnewscls.text.vocabulary import RESERVED, Tokenizer, Vocabulary
@@ -99,6 +100,10 @@ def _spec(manifest: bundle.Manifest) -> bundle.NetworkSpec:
     return spec
 
 
+def _cleaner(job: Job) -> Cleaner:
+    return Cleaner.load(job.folder / bundle.SERVING, job.settings.clean)
+
+
 def _tokenizer(job: Job) -> Tokenizer:
     settings, recipe = job.settings, job.recipe
     tail = int(recipe.max_chars * settings.tail_share)
@@ -107,7 +112,8 @@ def _tokenizer(job: Job) -> Tokenizer:
         theirs = job.base.load(lambda folder, manifest: load_tokenizer(folder, _spec(manifest)))
         segmenter, known = theirs.segmenter, theirs.vocabulary.words[len(RESERVED) :]
     else:
-        segmenter, known = create_segmenter(settings, read_user_words(settings.user_dict)), []
+        user_words = list(map(_cleaner(job).fold, read_user_words(settings.user_dict)))
+        segmenter, known = create_segmenter(settings, user_words), []
     counts = count_words(job.splits.train.texts, job.splits.rows, segmenter, head, tail)
     vocabulary = choose_vocabulary(
         counts, settings.vocab_size, recipe.min_count, settings.split_unknown, known
@@ -119,7 +125,7 @@ def _new_network(
     job: Job, teacher: Fitted | None, vocabulary: Vocabulary, ids: Ids
 ) -> tuple[bundle.Shape, Network]:
     settings, recipe = job.settings, job.recipe
-    given = embeddings.read_vectors(settings.vectors, vocabulary) if settings.vectors else None
+    given = embeddings.read_vectors(settings.vectors, vocabulary, _cleaner(job)) if settings.vectors else None
     size = settings.embedding_dim or (given[1].shape[1] if given else recipe.embedding_dim)
     if given and given[1].shape[1] != size:
         raise UsageError(
