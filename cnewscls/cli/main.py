@@ -68,4 +68,4 @@ def main() -> None:
     # The job runs its own threads; a BLAS pool would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault(ONNX_LOG_VARIABLE, "4")  # it prints even the errors that are then handled
-    cli(prog_name="cnewscls")
+    cli(prog_name="cnewscls", windows_expand_args=False)  # or click would expand a quoted glob on Windows
