@@ -23,7 +23,7 @@ FLAGS = {
         --min-count --max-chars --max-tokens --window --epochs --patience --batch-size --learning-rate
         --warmup-steps --clip-norm --format --text-column --label-column --sheet --encoding
         --encoding-errors --class-list --skip-bad-rows --encoder --unlabelled --labels --corrections
-        --multi-label --label-separator --level-separator --sublabel-column --early-exit --no-early-exit
+        --multi-label --label-separator --level-separator --sublabel-column
         --separator --column-names --dialect --extract-article
     """,
     "export-onnx": "--model --precision --val",
@@ -65,7 +65,7 @@ KEYS = {
         min_count max_chars max_tokens window epochs patience batch_size learning_rate warmup_steps
         clip_norm weight_decay tail_share word_dropout distill topic_vectors split_unknown ngram_bits
         ngram_lead ngram_cost encoder unlabelled labels corrections multi_label label_separator
-        level_separator sublabel_column early_exit encoder_tokens teacher_tokens
+        level_separator sublabel_column encoder_tokens teacher_tokens
     """,
     ReadOptions: """
         format text_columns label_column sheet encoding encoding_errors class_list skip_bad_rows separator

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from cnewscls import __version__
+from cnewscls.cli.options import refuse_repeats
 from cnewscls.cli.terminal import StderrHandler, printable_message
 from cnewscls.errors import CnewsclsError, UsageError
 from cnewscls.settings.machine import ONNX_LOG_VARIABLE
@@ -27,6 +28,14 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         return importlib.import_module(f"cnewscls.cli.{cmd_name.replace('-', '_')}").command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            refuse_repeats(command, rest)
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
