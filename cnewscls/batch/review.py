@@ -19,7 +19,6 @@ from cnewscls.batch.job import Location
 from cnewscls.batch.summary import Meter
 from cnewscls.bundle import model_files
 from cnewscls.errors import InputError, without_secrets
-from cnewscls.formats.arrays import from_numpy
 from cnewscls.formats.atomic import check_writes, open_output, side_inputs
 from cnewscls.formats.location import join
 from cnewscls.formats.reader import open_inputs
@@ -163,7 +162,7 @@ def _draw_at_random(
         waiting = np.argsort(priorities)
         while len(waiting := waiting[priorities[waiting] < sample.limit]):
             taken, waiting = waiting[:step], waiting[step:]
-            suggestions = suggest(batch.texts.take(from_numpy(taken)))
+            suggestions = suggest(batch.texts.take(taken))
             for at, text, label, confidence in zip(taken.tolist(), *suggestions, strict=True):
                 if not np.isnan(confidence) and sample.wants(priorities[at], before + at):
                     sample.add(priorities[at], before + at, batch.cells(at, text.as_py(), label))

@@ -6,8 +6,8 @@ import click
 
 from cnewscls.cli.options import options_from
 from cnewscls.cli.terminal import show_progress
-from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.labels import LabelOptions
+from cnewscls.settings.reading import ReadOptions
 
 
 @click.command("audit")

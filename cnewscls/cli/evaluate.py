@@ -40,7 +40,6 @@ class EvaluateOptions(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # These files replace the last ones unasked, so they must not be able to land on a data file.
         if self.report is not None and not self.report.lower().endswith((".html", ".htm")):
             raise UsageError(f"--report takes a name that ends in .html, not {self.report!r}.")
         if self.save_thresholds is not None and not self.save_thresholds.lower().endswith(".json"):
@@ -70,7 +69,7 @@ def command(data: str, model: str, as_json: bool, **values: Any) -> None:
     from cnewscls.bundle import model_files
     from cnewscls.evaluation.evaluate import evaluate
     from cnewscls.evaluation.report import render_report
-    from cnewscls.formats.atomic import check_writes, open_output, side_inputs
+    from cnewscls.formats.atomic import EVALUATION_REPORT, check_writes, open_own, side_inputs, thresholds_of
 
     models = [*model_files(model), *(model_files(options.against) if options.against else [])]
     check_writes(
@@ -79,8 +78,12 @@ def command(data: str, model: str, as_json: bool, **values: Any) -> None:
     )
     scorer = _load(model, runtime)
     old = None if options.against is None else _load(options.against, runtime)
-    report = open_output(options.report, overwrite=True) if options.report else nullcontext()
-    saved = open_output(options.save_thresholds, overwrite=True) if options.save_thresholds else nullcontext()
+    report = open_own(options.report, EVALUATION_REPORT) if options.report else nullcontext()
+    saved = (
+        open_own(options.save_thresholds, thresholds_of(scorer.labels))
+        if options.save_thresholds
+        else nullcontext()
+    )
     with report as page, saved as thresholds, show_progress() as progress:
         result = evaluate(
             data,

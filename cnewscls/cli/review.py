@@ -7,8 +7,8 @@ import click
 
 from cnewscls.cli.options import model_option, options_from
 from cnewscls.cli.terminal import printable, show_progress
-from cnewscls.settings.review import ReviewOptions
 from cnewscls.settings.reading import ReadOptions
+from cnewscls.settings.review import ReviewOptions
 from cnewscls.settings.scoring import RuntimeOptions
 
 

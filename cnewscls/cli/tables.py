@@ -24,26 +24,26 @@ def print_metrics(metrics: dict[str, Any]) -> None:
     if note := tables.class_note(metrics):
         click.echo(note)
     _print_confusion(metrics)
-    interval = tables.between(metrics["accuracy_interval"])
+    title, detail = tables.score_title(metrics), tables.score_detail(metrics)
     micro = f"micro F1 {metrics['micro_f1']:.2%}, " if metrics.get("multi_label") else ""
     click.echo(
-        f"\nAccuracy {metrics['accuracy']:.2%} (95% interval {interval}), rows {metrics['rows']:,}.\n"
+        f"\n{title} {tables.score(metrics)} ({detail}), rows {metrics['rows']:,}.\n"
         f"Macro F1 {metrics['macro_f1']:.2%}, {micro}calibration error {metrics['ece']:.2%}."
     )
     if parent := metrics.get("parent"):
         click.echo(
-            "At the first level: accuracy {accuracy:.2%}, macro F1 {macro_f1:.2%}, "
-            "micro F1 {micro_f1:.2%}.".format(**parent)
+            f"At the first level: {title.lower()} {tables.score(parent)}, "
+            f"macro F1 {parent['macro_f1']:.2%}, micro F1 {parent['micro_f1']:.2%}."
         )
     for note in tables.caveats(metrics):
         click.echo(printable(note))
 
 
 def print_unlabelled(found: dict[str, Any]) -> None:
-    """Each class's share of a crawl, and some typical texts."""
+    """Each class's share of a crawl, and some typical texts. A stored model has none of those."""
     for label, share in found["label_shares"].items():
         click.echo(f"{printable(label)}: {share:.1%}")
-        for example in found["examples"][label]:
+        for example in found.get("examples", {}).get(label, []):
             click.echo(f"    {printable(example)}")
 
 

@@ -14,7 +14,9 @@ import pyarrow as pa
 
 from cnewscls.errors import InputError
 from cnewscls.evaluation import metrics
+from cnewscls.evaluation.comparison import compare
 from cnewscls.evaluation.metrics import Answers, Metrics
+from cnewscls.evaluation.thresholds import precision_thresholds, threshold_for
 from cnewscls.formats.atomic import is_stream
 from cnewscls.formats.labelled import LabelRules, read_labelled
 from cnewscls.formats.sheets import is_random_sample
@@ -101,18 +103,18 @@ def evaluate(
         "skipped": {"blank": source.blank, "bad": len(source.bad)},
         "target": {
             "precision": target_precision,
-            "reached": metrics.threshold_for(answers, target_precision),
+            "reached": threshold_for(answers, target_precision),
         },
     }
     if by_label:
-        found["target"]["labels"] = metrics.label_thresholds(answers, target_precision)
+        found["target"]["labels"] = precision_thresholds(answers, target_precision)
     if source.is_sheet:
         found["skipped"]["unfilled"] = source.unfilled
         found["random_sample"] = is_random_sample(source.column_names)
     if keep:
         found["by"] = {"column": by, "groups": _by_group(answers, results.groups)}
     if old:
-        found["against"] = metrics.compare(answers, results.answers(1))
+        found["against"] = compare(answers, results.answers(1))
     return Evaluation(found, results.mistakes)
 
 

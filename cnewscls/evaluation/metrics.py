@@ -1,7 +1,6 @@
 """Scores of a model on labelled rows. Every row counts: one that could not be scored is wrong."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +14,13 @@ from cnewscls.task import Gold, Task
 
 Metrics = dict[str, Any]  # ready for JSON; docs/evaluation.md lists the keys
 
+# A score is named for what it was measured against: people's labels that the model never learnt from,
+# an LLM's labels, or the model's own training rows. The name is its key in the metrics.
+SCORE_NAMES = ACCURACY, AGREEMENT, TRAINING_FIT = "accuracy", "agreement", "training_fit"
+
 BINS = 10
 THRESHOLDS = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
-STEPS = 10_000  # a threshold has four decimals, so the one that is printed is the one that was measured
-USEFUL_ROWS = 10  # a threshold that keeps fewer, and less than half, shows nothing
 Z_95 = 1.959964
-Z_THRESHOLD = 1.0  # a label's threshold is chosen this many standard errors on the safe side
-SIGNIFICANT_BELOW = 0.05
 EXAMPLES, EXAMPLE_CHARS = 3, 40
 
 
@@ -38,6 +37,8 @@ class Answers:
     confidence: np.ndarray  # the best label's, as float64; NaN for an empty or oversized text
     parent_confidence: np.ndarray
     unsure: np.ndarray  # whatever the threshold
+    weights: np.ndarray  # how many rows of the input each stands for
+    score_name: str = ACCURACY
 
     @classmethod
     def of(cls, gold: Gold, probabilities: np.ndarray, task: Task, unsure: np.ndarray | bool = False) -> Self:
@@ -59,6 +60,7 @@ class Answers:
             confidence.astype(np.float64),
             task.parent_confidence(probabilities, best) if task.level_separator else confidence,
             np.broadcast_to(unsure, len(best)),
+            np.ones(len(best)),
         )
 
     @classmethod
@@ -68,7 +70,7 @@ class Answers:
         parts = [part._mapped([places[name] for name in part.classes], len(places)) for part in parts]
         matrices = {name: sparse.vstack([getattr(part, name) for part in parts], "csr") for name in _MATRICES}
         vectors = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _VECTORS}
-        return cls(parts[0].task, unknown, **matrices | vectors)
+        return cls(parts[0].task, unknown, score_name=parts[0].score_name, **matrices | vectors)
 
     def __len__(self) -> int:
         return len(self.best)
@@ -85,6 +87,15 @@ class Answers:
     def right(self) -> np.ndarray:
         """The rows that got exactly their true labels."""
         return self.scored & ((self.gold != self.predicted).sum(axis=1) == 0)
+
+    @cached_property
+    def found(self) -> sparse.csr_array:
+        """The true labels that were given."""
+        return self.gold * self.predicted
+
+    @property
+    def weighted(self) -> bool:
+        return len(np.unique(self.weights)) > 1
 
     def take(self, rows: np.ndarray) -> Self:
         return dataclasses.replace(
@@ -111,7 +122,7 @@ class Answers:
 
 
 _MATRICES = ("gold", "predicted", "candidates")
-_VECTORS = ("best", "confidence", "parent_confidence", "unsure")
+_VECTORS = ("best", "confidence", "parent_confidence", "unsure", "weights")
 
 
 def _marks(rows: np.ndarray, columns: np.ndarray, *, shape: tuple[int, int]) -> sparse.csr_array:
@@ -134,14 +145,29 @@ def named(labels: Sequence[str], chosen: np.ndarray) -> np.ndarray:
     return np.fromiter(names, object, len(distinct))[codes.ravel()]
 
 
-def measure(gold: Gold, probabilities: np.ndarray, task: Task) -> Metrics:
-    return summarise(Answers.of(gold, probabilities, task))
+def measure(
+    gold: Gold,
+    probabilities: np.ndarray,
+    task: Task,
+    *,
+    weights: np.ndarray | None = None,
+    score_name: str = ACCURACY,
+) -> Metrics:
+    """`weights` say how many rows of the input each row stands for. Counts of rows are never weighted."""
+    answers = Answers.of(gold, probabilities, task)
+    weights = answers.weights if weights is None else np.asarray(weights, np.float64)
+    return summarise(dataclasses.replace(answers, weights=weights, score_name=score_name))
+
+
+def score_name_of(metrics: Metrics) -> str:
+    """The key of the share of rows that are right."""
+    return next(name for name in SCORE_NAMES if name in metrics)
 
 
 def summarise(answers: Answers) -> Metrics:
-    per_class, bins = _per_class(answers), calibration(answers)
+    per_class, bins = class_scores(answers), calibration(answers)
     metrics = headline(answers) | {
-        "ece": calibration_error(bins),
+        "ece": sum(part["share"] * abs(part[answers.score_name] - part["confidence"]) for part in bins),
         "unscored": int(np.count_nonzero(~answers.scored)),
         "unknown_labels": list(answers.unknown),
         "absent_labels": [label for label in answers.task.labels if not per_class[label]["support"]],
@@ -152,13 +178,18 @@ def summarise(answers: Answers) -> Metrics:
     }
     if answers.task.multi_label:
         metrics["multi_label"] = True
+    if answers.weighted:
+        metrics["weighted"] = True
     if answers.task.level_separator:
         metrics["parent"] = summarise(answers.at_first_level())
     return metrics
 
 
 def describe_unlabelled(texts: pa.LargeStringArray, probabilities: np.ndarray, task: Task) -> Metrics:
-    """What can be said without labels. The examples are typical: neither the surest nor the least sure."""
+    """What can be said without labels. Only `examples` holds texts, so it must not be stored.
+
+    The examples are typical: neither the surest nor the least sure.
+    """
     chosen, confidence = task.decide(probabilities), probabilities.max(axis=1)
     examples = {}
     for label, column, own in zip(task.labels, chosen.T, probabilities.T, strict=True):
@@ -170,38 +201,54 @@ def describe_unlabelled(texts: pa.LargeStringArray, probabilities: np.ndarray, t
         "label_shares": dict(zip(task.labels, chosen.mean(axis=0).tolist(), strict=True)),
         "mean_confidence": float(confidence.mean()),
         "confidence_deviation": float(confidence.std()),
+        "confidence_shares": (np.bincount(_bins(confidence), minlength=BINS) / len(texts)).tolist(),
         "examples": examples,
     }
 
 
 def headline(answers: Answers) -> Metrics:
     """Macro F1 is the mean over the classes that have rows: a class cannot fail where it is not tested."""
-    rows, right = len(answers), int(answers.right.sum())
-    f1 = [scores["f1"] for scores in _per_class(answers).values() if scores["support"]]
-    found, labels = (answers.gold * answers.predicted).sum(), answers.gold.sum() + answers.predicted.sum()
+    f1 = [scores["f1"] for scores in class_scores(answers).values() if scores["support"]]
+    gold, predicted, found = (float(part.sum()) for part in _class_weights(answers))
     return {
-        "rows": rows,
-        "accuracy": _share(right, rows),
-        "accuracy_interval": interval(right, rows),
+        "rows": len(answers),
+        **_score(answers, np.ones(len(answers), np.bool_)),
         "macro_f1": _share(sum(f1), len(f1)),
-        "micro_f1": _share(2 * int(found), int(labels)),
+        "micro_f1": _share(2 * found, gold + predicted),
     }
 
 
-def _per_class(answers: Answers) -> dict[str, Metrics]:
-    counts = (
-        part.sum(axis=0).tolist()
-        for part in (answers.gold, answers.predicted, answers.gold * answers.predicted)
-    )
+def _score(answers: Answers, rows: np.ndarray) -> Metrics:
+    """The share of these rows that is right. Training rows are a sample of nothing, so have no interval."""
+    name, weights = answers.score_name, answers.weights[rows]
+    if not len(weights):
+        share, bounds = None, interval(0, 0)
+    else:
+        share = float(np.average(answers.right[rows], weights=weights))
+        bounds = interval(share, effective_rows(weights))
+    return {name: share} if name == TRAINING_FIT else {name: share, f"{name}_interval": bounds}
+
+
+def _class_weights(answers: Answers) -> list[np.ndarray]:
+    """For each class, the weight of the rows that have it, of those that were given it, and of both."""
+    return [answers.weights @ marks for marks in (answers.gold, answers.predicted, answers.found)]
+
+
+def class_scores(answers: Answers) -> dict[str, Metrics]:
+    columns = [*_class_weights(answers), answers.gold.sum(axis=0), answers.predicted.sum(axis=0)]
+    total = float(answers.weights.sum())
     return {
         name: {
-            "precision": _share(right, predicted),
-            "recall": _share(right, support),
-            "f1": _share(2 * right, support + predicted),
+            "precision": _share(found, given),
+            "recall": _share(found, true),
+            "f1": _share(2 * found, true + given),
             "support": support,
             "predicted": predicted,
+            "predicted_share": _share(given, total),
         }
-        for name, support, predicted, right in zip(answers.classes, *counts, strict=True)
+        for name, true, given, found, support, predicted in zip(
+            answers.classes, *(column.tolist() for column in columns), strict=True
+        )
     }
 
 
@@ -218,120 +265,60 @@ def _confusion(answers: Answers) -> Metrics:
     }
 
 
-def _share(part: float, whole: int) -> float:
+def _share(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-def interval(right: int, rows: int) -> list[float]:
+def effective_rows(weights: np.ndarray) -> float:
+    """Kish's effective sample size: how many rows of equal weight tell as much as these."""
+    return _share(float(weights.sum()) ** 2, float(weights @ weights))
+
+
+def interval(share: float, rows: float) -> list[float]:
     """Wilson's 95% interval for a share; unlike the normal one, it holds near 100% and on few rows."""
     if rows == 0:
         return [0.0, 1.0]
-    return [max(0.0, float(_wilson(right, rows, -Z_95))), min(1.0, float(_wilson(right, rows, Z_95)))]
+    return [max(0.0, float(wilson(share, rows, -Z_95))), min(1.0, float(wilson(share, rows, Z_95)))]
 
 
-def _wilson(right: Any, rows: Any, z: float) -> Any:
-    return (right + z**2 / 2 + z * np.sqrt(right * (rows - right) / rows + z**2 / 4)) / (rows + z**2)
+def wilson(share: Any, rows: Any, z: float) -> Any:
+    """The bound that lies `z` standard errors from a share."""
+    return (share * rows + z**2 / 2 + z * np.sqrt(rows * share * abs(1 - share) + z**2 / 4)) / (rows + z**2)
 
 
-def calibration(answers: Answers) -> list[dict[str, Any]]:
+def calibration(answers: Answers) -> list[Metrics]:
     """The scored rows in equal-width bins of their best label's confidence. Empty bins are left out."""
     best = _marks(np.arange(len(answers)), answers.best, shape=answers.gold.shape)
     confidence, right = answers.confidence[answers.scored], (answers.gold * best).sum(axis=1)[answers.scored]
-    bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
+    bins, weights = _bins(confidence), answers.weights[answers.scored]
+    members = {low: bins == low for low in np.unique(bins).tolist()}
     return [
         {
             "from": low / BINS,
             "to": (low + 1) / BINS,
-            "rows": int(np.count_nonzero(bins == low)),
-            "confidence": float(confidence[bins == low].mean()),
-            "accuracy": float(right[bins == low].mean()),
+            "rows": int(rows.sum()),
+            "share": float(weights[rows].sum() / weights.sum()),
+            "confidence": float(np.average(confidence[rows], weights=weights[rows])),
+            answers.score_name: float(np.average(right[rows], weights=weights[rows])),
         }
-        for low in np.unique(bins).tolist()
+        for low, rows in members.items()
     ]
 
 
-def calibration_error(bins: list[dict[str, Any]]) -> float:
-    gaps = sum(part["rows"] * abs(part["accuracy"] - part["confidence"]) for part in bins)
-    return gaps / max(1, sum(part["rows"] for part in bins))
+def _bins(confidence: np.ndarray) -> np.ndarray:
+    return np.minimum(confidence * BINS, BINS - 1).astype(int)
 
 
-def kept_at(answers: Answers, threshold: float) -> dict[str, Any]:
+def kept_at(answers: Answers, threshold: float) -> Metrics:
     """The rows that `classify --min-confidence THRESHOLD` gives the status `ok`."""
     kept = (answers.confidence >= threshold) & ~answers.unsure
-    rows, right = int(kept.sum()), int(answers.right[kept].sum())
-    return {
-        "threshold": threshold,
-        "rows": rows,
-        "coverage": rows / max(1, len(answers)),
-        "accuracy": right / rows if rows else None,
-        "accuracy_interval": interval(right, rows),
-    }
+    coverage = _share(float(answers.weights[kept].sum()), float(answers.weights.sum()))
+    return {"threshold": threshold, "rows": int(kept.sum()), "coverage": coverage, **_score(answers, kept)}
 
 
-def threshold_for(answers: Answers, precision: float) -> dict[str, Any] | None:
-    """The lowest useful threshold at which this share of the kept rows is right, if there is one."""
-    sure = answers.scored & ~answers.unsure
-    rows, right = (
-        _counts_from(answers.confidence[sure]),
-        _counts_from(answers.confidence[sure & answers.right]),
-    )
-    enough = np.flatnonzero(_useful(rows, len(answers)) & (right / np.maximum(rows, 1) >= precision))
-    return kept_at(answers, int(enough[0]) / STEPS) if len(enough) else None
-
-
-def label_thresholds(answers: Answers, precision: float) -> dict[str, Metrics]:
-    """For each label, the threshold that should give this precision on other rows; 1 where none does here.
-
-    It is the lowest that does so with some room for chance or, on few rows, the one with the most room.
-    """
-    sure = np.flatnonzero(~answers.unsure)
-    given, found = (part[sure].tocsc() for part in (answers.candidates, answers.candidates * answers.gold))
-    thresholds = {}
-    for place, label in enumerate(answers.task.labels):
-        rows, right = (
-            _counts_from(part.data[part.indptr[place] : part.indptr[place + 1]]) for part in (given, found)
-        )
-        met = _useful(rows, rows[0]) & (right / np.maximum(rows, 1) >= precision)
-        if not met.any():
-            thresholds[label] = {"threshold": 1.0, "rows": 0, "precision": None}
-            continue
-        step = int(
-            np.argmax(met * np.minimum(_wilson(right, np.maximum(rows, 1), -Z_THRESHOLD), precision) + met)
-        )
-        step = int(np.flatnonzero(rows == rows[step])[-1])  # no lower than the least sure row that was seen
-        thresholds[label] = {
-            "threshold": step / STEPS,
-            "rows": int(rows[step]),
-            "precision": float(right[step] / rows[step]),
-        }
-    return thresholds
-
-
-def _useful(kept: np.ndarray, rows: int) -> np.ndarray:
-    return kept >= max(1, min(USEFUL_ROWS, math.ceil(rows / 2)))
-
-
-def _counts_from(values: np.ndarray) -> np.ndarray:
-    """How many of the values reach each threshold below 1."""
-    return len(values) - np.searchsorted(np.sort(values.astype(np.float64)), np.arange(STEPS) / STEPS)
-
-
-def compare(new: Answers, old: Answers) -> Metrics:
-    """The old model's scores and the verdict. The two may have different labels, in any order."""
-    fixed = int(np.count_nonzero(new.right & ~old.right))
-    broken = int(np.count_nonzero(old.right & ~new.right))
-    p_value = mcnemar(fixed, broken)
-    verdict = "better" if fixed > broken else "worse"
-    return headline(old) | {
-        "fixed": fixed,
-        "broken": broken,
-        "p_value": p_value,
-        "verdict": verdict if p_value < SIGNIFICANT_BELOW else "undecided",
-    }
-
-
-def mcnemar(fixed: int, broken: int) -> float:
+def mcnemar(fixed: float, broken: float) -> float:
     """The exact two-sided test: how often a fair coin splits the rows that differ this unevenly, or more."""
-    from scipy.special import bdtr
+    from scipy.special import betainc
 
-    return min(1.0, 2 * float(bdtr(min(fixed, broken), fixed + broken, 0.5)))
+    fewer, more = sorted((fixed, broken))
+    return min(1.0, 2 * float(betainc(more, fewer + 1, 0.5))) if more else 1.0

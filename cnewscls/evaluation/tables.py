@@ -1,6 +1,6 @@
 """Metrics in words and cells, for the terminal and the report alike. A table starts with its header."""
 
-from cnewscls.evaluation.metrics import Metrics
+from cnewscls.evaluation.metrics import AGREEMENT, TRAINING_FIT, Metrics, score_name_of
 
 Table = list[list[str]]
 MOST_NAMED = 10
@@ -15,6 +15,25 @@ def percent(share: float | None) -> str:
 
 def between(bounds: list[float]) -> str:
     return " to ".join(map(percent, bounds))
+
+
+def score_title(metrics: Metrics) -> str:
+    """Accuracy, Agreement or Training fit."""
+    return score_name_of(metrics).replace("_", " ").capitalize()
+
+
+def score(metrics: Metrics) -> str:
+    return percent(metrics[score_name_of(metrics)])
+
+
+def score_interval(metrics: Metrics) -> str:
+    bounds = metrics.get(f"{score_name_of(metrics)}_interval")
+    return between(bounds) if bounds else "-"
+
+
+def score_detail(metrics: Metrics) -> str:
+    """What stands beside a score."""
+    return "not a test" if TRAINING_FIT in metrics else f"95% interval {score_interval(metrics)}"
 
 
 def class_table(metrics: Metrics) -> Table:
@@ -80,19 +99,20 @@ def confused_pairs(metrics: Metrics) -> tuple[str, Table]:
 
 
 def coverage_table(metrics: Metrics) -> Table:
-    return [["Min confidence", "Rows kept", "Coverage", "Accuracy"]] + [
-        [f"{kept['threshold']:g}", f"{kept['rows']:,}", percent(kept["coverage"]), percent(kept["accuracy"])]
+    return [["Min confidence", "Rows kept", "Coverage", score_title(metrics)]] + [
+        [f"{kept['threshold']:g}", f"{kept['rows']:,}", percent(kept["coverage"]), score(kept)]
         for kept in metrics["coverage"]
     ]
 
 
 def group_table(by: Metrics) -> Table:
-    return [[by["column"], "Rows", "Accuracy", "95% interval", "Macro F1"]] + [
+    title = score_title(next(iter(by["groups"].values())))
+    return [[by["column"], "Rows", title, "95% interval", "Macro F1"]] + [
         [
             name or "(blank)",
             f"{group['rows']:,}",
-            percent(group["accuracy"]),
-            between(group["accuracy_interval"]),
+            score(group),
+            score_interval(group),
             percent(group["macro_f1"]),
         ]
         for name, group in by["groups"].items()
@@ -105,8 +125,7 @@ def target_advice(target: Metrics) -> str:
         return f"No useful threshold gives {wanted} on these rows."
     return (
         f"For {wanted}, pass --min-confidence {kept['threshold']:g}: it keeps {percent(kept['coverage'])} of "
-        f"the rows, and {percent(kept['accuracy'])} of those are right "
-        f"(95% interval {between(kept['accuracy_interval'])})."
+        f"the rows, and {score(kept)} of those are right ({score_detail(kept)})."
     )
 
 
@@ -123,8 +142,8 @@ def verdict(metrics: Metrics) -> str:
         "No significant difference" if old["verdict"] == "undecided" else f"Significantly {old['verdict']}"
     )
     return (
-        f"{finding} against the old model: accuracy {percent(old['accuracy'])} before, "
-        f"{percent(metrics['accuracy'])} now; {_rows(old['fixed'])} fixed, {old['broken']:,} broken "
+        f"{finding} against the old model: {score_name_of(old)} {score(old)} before, "
+        f"{score(metrics)} now; {_rows(old['fixed'])} fixed, {old['broken']:,} broken "
         f"(exact McNemar test, p = {old['p_value']:.2g})."
     )
 
@@ -132,8 +151,14 @@ def verdict(metrics: Metrics) -> str:
 def caveats(metrics: Metrics) -> list[str]:
     """What a reader must know to read the scores rightly."""
     notes = []
+    if AGREEMENT in metrics:
+        notes.append("An LLM gave labels of these rows, so the score is agreement with it, and no accuracy.")
+    if TRAINING_FIT in metrics:
+        notes.append("The model learnt from these rows, so the scores say nothing about new ones.")
+    if metrics.get("weighted"):
+        notes.append("Scores are weighted to stand for the whole input. Counts are those of the rows here.")
     if metrics.get("multi_label"):
-        notes.append("Accuracy counts a row as right only if it gets exactly its true labels.")
+        notes.append("A row counts as right only if it gets exactly its true labels.")
     if folds := metrics.get("cross_validation"):
         notes.append(
             f"These scores are from {folds['folds']}-fold cross-validation: each row was scored by an n-gram "

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cnewscls.errors import InputError, without_secrets
-from cnewscls.formats.arrays import from_numpy, from_strings, to_numpy
+from cnewscls.formats import sampling
 from cnewscls.formats.labels import UNDECLARED, LabelColumn, LabelRules, joiner_of
 from cnewscls.formats.location import is_many, join
 from cnewscls.formats.reader import open_sources
@@ -42,7 +42,8 @@ _CLASS_ROWS = 3  # a label with fewer rows, all of them bad, is more likely a sl
 class LabelledSource:
     """Batches of `text`, `label`, `row`, `keep:<name>` and, from a folder, a glob or a zip, `file`.
 
-    `blank`, `bad`, `unfilled`, `is_sheet` and `column_names` are complete after the last batch.
+    A sheet that has what they need adds `weight`, `by_llm` and `chosen`, which `sampling.py` explains.
+    `blank`, `bad`, `unfilled`, `unchecked`, `is_sheet` and `column_names` are complete after the last batch.
     """
 
     def __init__(self, path: str, sources: Iterator[Source], keep: Sequence[str], rules: LabelRules) -> None:
@@ -57,6 +58,7 @@ class LabelledSource:
         self.column_names: list[str] = list(first.schema.names)
         self.bad = first.request.bad
         self.blank = self.unfilled = 0
+        self.unchecked = Counter[str]()  # the weight of each suggested class that has no filled row
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         for source in self._sources:
@@ -76,7 +78,8 @@ class LabelledSource:
         rules = replace(self._rules, sublabel_column=None) if sheet else self._rules
         labels = LabelColumn(source, _label_columns(source, rules, sheet), rules, self._kept)
         kept = {f"keep:{name}": _column(source, name, "its exact name") for name in self._keep}
-        for part in source.numbered():
+        weighted = sampling.is_weighted(source)
+        for part in _whole(source) if weighted else source.numbered():
             texts, cells = source.texts(part.batch), labels.cells(part)
             if sheet and source.unit == "line":
                 texts, cells = without_formula_guard(texts), [without_formula_guard(cells[0])]
@@ -87,13 +90,17 @@ class LabelledSource:
                 wanted = wanted & _visible(cells[0])
             names, usable = labels.read(part, cells, wanted)
             self._rows += int(usable.sum())
-            columns = {"text": texts, "label": names, "row": from_numpy(part.numbers.astype(np.int64))}
+            columns = {"text": texts, "label": names, "row": part.numbers.astype(np.int64)}
             columns |= {key: join_text(part.batch, [name]).cast(pa.string()) for key, name in kept.items()}
+            columns |= sampling.origins(source, part, cells[0])
+            if weighted:
+                columns["weight"], unchecked = sampling.weights(source, part, usable, rules.label_separator)
+                self.unchecked += unchecked
             if self._many:
                 columns["file"] = _files(source, part)
-            batch = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+            batch = pa.record_batch(columns)
             if usable.any():
-                yield batch if usable.all() else batch.filter(from_numpy(usable))
+                yield batch if usable.all() else batch.filter(usable)
 
     def _check_outcome(self) -> None:
         """Some faults show only in all the rows together."""
@@ -145,14 +152,21 @@ def read_labelled(
         yield LabelledSource(path, sources, keep, rules)
 
 
+def _whole(source: Source) -> list[Part]:
+    """All the rows as one part, if there are any."""
+    parts = [part for part in source.numbered() if len(part.batch)]
+    batches, numbers = [part.batch for part in parts], [part.numbers for part in parts]
+    return [Part(pa.concat_batches(batches), np.concatenate(numbers))] if parts else []
+
+
 def _visible(texts: pa.LargeStringArray) -> np.ndarray:
-    return to_numpy(pc.match_substring_regex(texts, _VISIBLE))
+    return pc.match_substring_regex(texts, _VISIBLE).to_numpy(zero_copy_only=False)
 
 
 def _files(source: Source, part: Part) -> pa.StringArray:
     if source.unit == "file":
-        return from_strings([join(source.name, name) for name in part.batch["file"].to_pylist()])
-    return from_strings([source.name] * len(part.batch))
+        return pa.array([join(source.name, name) for name in part.batch["file"].to_pylist()], pa.string())
+    return pa.repeat(source.name, len(part.batch))
 
 
 def _column(source: Source, name: str, flag: str) -> str:

@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import InputError
-from cnewscls.formats.arrays import from_numpy, from_strings, to_numpy
 from cnewscls.formats.source import Part, Source, join_text
 from cnewscls.formats.streams import Stream, Text
+from cnewscls.settings.labels import LabelOptions
 from cnewscls.settings.reading import ReadOptions
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,11 @@ class LabelRules:
     level_separator: str | None = None
     sublabel_column: str | None = None
     declared: Mapping[str, str] = field(default_factory=dict)  # from each accepted spelling to its label
+
+    @classmethod
+    def of(cls, options: LabelOptions, declared: Mapping[str, str] | None = None) -> Self:
+        several, between = options.multi_label, options.label_separator
+        return cls(several, between, options.levels, options.sublabel_column, declared or {})
 
 
 class _Judged(NamedTuple):
@@ -100,7 +105,7 @@ class LabelColumn:
         good = wanted & ~faulty
         for one, rows in zip(judged, np.bincount(codes[good], minlength=len(judged)).tolist(), strict=True):
             self.kept.update(dict.fromkeys(one.names if rows else (), rows))
-        return self._array([one.names for one in judged]).take(from_numpy(codes)), good
+        return self._array([one.names for one in judged]).take(codes), good
 
     def _items(self, cell: str) -> list[str]:
         """The labels in one cell, as they are stored."""
@@ -197,10 +202,9 @@ class LabelColumn:
         source.request.reject(source.place(part.numbers[at]), cause, judged.remedy, judged.names)
 
     def _array(self, rows: list[list[str]]) -> pa.Array:
-        if not self.rules.multi_label:
-            return from_strings([names[0] if names else "" for names in rows])
-        bounds = from_numpy(np.cumsum([0, *map(len, rows)], dtype=np.int32))
-        return pa.ListArray.from_arrays(bounds, from_strings([name for names in rows for name in names]))
+        if self.rules.multi_label:
+            return pa.array(rows, pa.list_(pa.string()))
+        return pa.array([names[0] if names else "" for names in rows], pa.string())
 
 
 def joiner_of(label: str, others: set[str], rules: LabelRules) -> str | None:
@@ -216,7 +220,7 @@ def _distinct(cells: list[pa.LargeStringArray]) -> tuple[list[tuple[str, ...]], 
     encoded = [column.dictionary_encode() for column in cells]
     values = [column.dictionary.to_pylist() for column in encoded]
     shape = tuple(map(len, values))
-    keys = np.ravel_multi_index([to_numpy(column.indices) for column in encoded], shape)
+    keys = np.ravel_multi_index([column.indices.to_numpy() for column in encoded], shape)
     used, codes = np.unique(keys, return_inverse=True)
     columns = [
         [column[at] for at in places]

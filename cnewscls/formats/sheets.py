@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import zipfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, BinaryIO
@@ -11,7 +12,6 @@ import pyarrow as pa
 import xxhash
 
 from cnewscls.errors import UsageError
-from cnewscls.formats.arrays import from_strings
 from cnewscls.formats.atomic import writing
 from cnewscls.formats.location import suffixes
 from cnewscls.formats.source import find_column, string_schema
@@ -19,6 +19,9 @@ from cnewscls.formats.writer import open_writer
 
 COLUMNS = ("file", "row", "text", "suggested_label", "label")
 UNSURE_COLUMN = "unsure_rank"  # only a sheet of the least confident rows has it
+WEIGHT_COLUMN = "weight"  # with --each-class, how many rows of the input a row stands for
+LLM_COLUMN = "labelled_by"  # the LLM that gave the suggested label
+SAMPLE_COLUMN = "sample"  # `random` or `chosen`
 CELL_UNITS = 32_000  # Excel's cell holds 32,767 UTF-16 code units; the rest is room for the marker
 
 _MARKER = re.compile(r" ?… ?\[cut ([0-9a-f]{16})\]\s*\Z")
@@ -81,7 +84,7 @@ def write_sheet(
             sink.write(content)
         return
     schema = string_schema(header)
-    columns = [from_strings(list(map(str, column))) for column in zip(*rows, strict=True)]
+    columns = [pa.array(map(str, column), pa.string()) for column in zip(*rows, strict=True)]
     with open_writer(sink, sheet, schema, spreadsheet_safe=True) as writer:
         writer.write(pa.RecordBatch.from_arrays(columns, schema=schema))
 
@@ -121,8 +124,25 @@ def _workbook(header: Sequence[str], rows: Sequence[Cells], labels: Sequence[str
     drop_down.add(f"E2:E{len(rows) + 1}")
     sheet.add_data_validation(drop_down)
 
+    return _saved(book)
+
+
+def _saved(book: Any) -> bytes:
+    """`book.save` passes each sheet through a temporary file, and on a full disk fails deep within lxml."""
+    from openpyxl.worksheet._writer import WorksheetWriter
+    from openpyxl.writer.excel import ExcelWriter
+
     content = io.BytesIO()
-    book.save(content)
+    archive = zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED)
+
+    class InMemory(ExcelWriter):  # type: ignore[misc]
+        def write_worksheet(self, sheet: Any) -> None:
+            writer = WorksheetWriter(sheet, io.BytesIO())
+            writer.write()
+            archive.writestr(sheet.path[1:], writer.read())
+            self.manifest.append(sheet)
+
+    InMemory(book, archive).save()
     return content.getvalue()
 
 

@@ -32,6 +32,7 @@ SCHEMA = pa.schema(
         ("text", pa.large_string()),
     ]
 )
+READ = ("text", "label", "row", "file")
 ROWS_A_WRITE = 4096
 
 
@@ -68,10 +69,9 @@ def audit(
 
 def _read(data: str, reading: ReadOptions, labels: LabelOptions, progress: Progress) -> pa.RecordBatch:
     batches = []
-    rules = LabelRules(labels.multi_label, labels.label_separator, labels.levels, labels.sublabel_column)
-    with read_labelled(data, reading, rules=rules) as source:
+    with read_labelled(data, reading, rules=LabelRules.of(labels)) as source:
         for batch in source.batches():
-            batches.append(batch)
+            batches.append(batch.select([name for name in batch.schema.names if name in READ]))
             progress(f"Reading {data}", None)
     if not sum(map(len, batches)):
         raise InputError(f"{data} has no labelled rows. Check the path, or pass --format.")

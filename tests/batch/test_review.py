@@ -156,6 +156,20 @@ def test_the_workbook_is_ready_for_an_editor(tmp_path, review, rows, tiny_model)
     assert sheet.column_dimensions["C"].width > 3 * sheet.column_dimensions["E"].width
 
 
+@pytest.mark.parametrize("sheet", SHEETS)
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, review, rows, sheet):
+    resource = pytest.importorskip("resource")
+    review(write(rows(300), tmp_path / "in.parquet"), "first.csv")  # which fills every cache
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        with pytest.raises(OutputError, match=f"{sheet} cannot be written"):
+            review("in.parquet", sheet, rows=300)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert names_in(tmp_path) == ["first.csv", "in.parquet"]
+
+
 def test_nothing_is_replaced_unasked_and_misuse_is_named(tmp_path, review):
     (tmp_path / "in.csv").write_text("text\n主队夺冠\n", "utf-8")
     (tmp_path / "check.csv").write_text("an hour's work")

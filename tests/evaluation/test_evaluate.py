@@ -114,6 +114,15 @@ def test_a_wrong_option_is_named(
     assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]
 
 
+@pytest.mark.parametrize(("flag", "name"), [("--report", "a.html"), ("--save-thresholds", "a.json")])
+def test_an_output_replaces_only_a_file_of_its_own_kind(invoke, model_of, tmp_path, flag, name):
+    arguments = ("evaluate", TEST, "--model", model_of("ngram"), flag, tmp_path / name)
+    assert [invoke(*arguments).exit_code for _ in range(2)] == [0, 0]
+    (tmp_path / name).write_text('{"mine": 1}')
+    assert "exists, and is not" in invoke(*arguments).stderr
+    assert (tmp_path / name).read_text() == '{"mine": 1}'
+
+
 def test_a_file_with_no_rows_is_an_error(invoke, write_csv, model_of):
     result = invoke("evaluate", write_csv([]), "--model", model_of("ngram"))
     assert result.exit_code == 1

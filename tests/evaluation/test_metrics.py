@@ -5,15 +5,9 @@ import pytest
 from scipy.stats import binomtest
 from sklearn import metrics as reference
 
-from cnewscls.evaluation.metrics import (
-    Answers,
-    compare,
-    interval,
-    label_thresholds,
-    mcnemar,
-    measure,
-    threshold_for,
-)
+from cnewscls.evaluation.comparison import compare
+from cnewscls.evaluation.metrics import AGREEMENT, TRAINING_FIT, Answers, interval, mcnemar, measure
+from cnewscls.evaluation.thresholds import precision_thresholds, threshold_for
 from cnewscls.task import MultiLabelTask, Task
 from tests.conftest import one_each
 
@@ -54,6 +48,35 @@ def test_scores_equal_scikit_learns_whichever_classes_the_file_has(classes):
     assert metrics["absent_labels"] == [name for name in LABELS if name not in classes]
 
 
+def test_a_row_of_weight_three_scores_as_three_rows_do_but_tells_less():
+    random = np.random.default_rng(0)
+    gold, probabilities = random.choice(LABELS, 200), random.dirichlet([1, 1, 1], 200)
+    weights = random.integers(1, 9, 200)
+    weighted = measure(one_each(gold), probabilities, TASK, weights=weights)
+    repeated = measure(one_each(gold.repeat(weights)), probabilities.repeat(weights, axis=0), TASK)
+
+    def shares(metrics):
+        classes = metrics["per_class"].values()
+        return [
+            *(metrics[key] for key in ("accuracy", "macro_f1", "micro_f1", "ece")),
+            *(scores[key] for scores in classes for key in ("precision", "recall", "predicted_share")),
+            *(kept[key] for kept in metrics["coverage"][:4] for key in ("coverage", "accuracy")),
+        ]
+
+    assert shares(weighted) == pytest.approx(shares(repeated))
+    plain = measure(one_each(gold), probabilities, TASK)
+    assert weighted["rows"] == 200 and weighted["confusion"] == plain["confusion"]
+    assert np.ptp(weighted["accuracy_interval"]) > 1.05 * np.ptp(plain["accuracy_interval"])
+
+
+@pytest.mark.parametrize("name", [AGREEMENT, TRAINING_FIT])
+def test_a_score_against_other_labels_than_people_s_is_nowhere_called_accuracy(name):
+    task = Task(("体育-足球", "财经-股票"), "-")
+    metrics = measure(one_each(task.labels), np.eye(2), task, score_name=name)
+    assert metrics[name] == metrics["parent"][name] == 1 and "accuracy" not in json.dumps(metrics)
+    assert ("interval" in json.dumps(metrics)) == (name == AGREEMENT)
+
+
 def test_calibration_error_weighs_each_bins_gap_by_its_rows():
     probabilities = np.array([[1, 0, 0]] * 3 + [[0.55, 0.45, 0]] * 2 + [[np.nan] * 3])
     metrics = measure(one_each(["体育", "体育", "财经", "体育", "体育", "体育"]), probabilities, TASK)
@@ -70,7 +93,7 @@ def test_a_file_with_no_scored_row_has_zero_accuracy_and_no_nan():
 
 @pytest.mark.parametrize(("right", "rows"), [(0, 1), (5, 5), (1597, 1631)])
 def test_the_interval_is_wilsons(right, rows):
-    assert interval(right, rows) == pytest.approx(
+    assert interval(right / rows, rows) == pytest.approx(
         binomtest(right, rows).proportion_ci(method="wilson"), abs=1e-6
     )
 
@@ -97,7 +120,7 @@ def test_mcnemar_is_the_exact_binomial_test(fixed, broken):
     [(0, 0, "undecided"), (0, 5, "undecided"), (0, 6, "worse"), (6, 0, "better")],
 )
 def test_only_a_significant_difference_gets_a_verdict(fixed, broken, verdict):
-    new, old = [1] * fixed + [0] * broken + [1, 0], [0] * fixed + [1] * broken + [1, 0]
+    new, old = [1] * fixed + [0] * broken + [1, 0] * 9, [0] * fixed + [1] * broken + [1, 0] * 9
     result = compare(answers_of(new, [1] * len(new)), answers_of(old, [1] * len(old)))
     assert (result["fixed"], result["broken"], result["verdict"]) == (fixed, broken, verdict)
 
@@ -145,9 +168,9 @@ def test_each_labels_threshold_holds_on_other_rows_and_a_hopeless_label_keeps_no
         gold = one_each(np.array(LABELS)[np.where(right, best, best - 1)])
         return Answers.of(gold, np.eye(3)[best] * confidence[:, None], TASK)
 
-    found, other = label_thresholds(draw(), 0.9), draw()
+    found, other = precision_thresholds(draw(), 0.9), draw()
     assert found["科技"] == {"threshold": 1.0, "rows": 0, "precision": None}
     assert found["体育"]["threshold"] < 0.6 < 0.78 < found["财经"]["threshold"] < 0.88
     for place, label in enumerate(LABELS[:2]):
         kept = (other.best == place) & (other.confidence >= found[label]["threshold"])
-        assert interval(other.right[kept].sum(), kept.sum())[1] >= 0.9
+        assert interval(other.right[kept].mean(), kept.sum())[1] >= 0.9

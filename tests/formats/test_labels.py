@@ -161,3 +161,33 @@ def test_a_csv_sheet_loses_the_guard_against_formulas(tmp_path, pairs):
     with path.open("wb") as sink, open_writer(sink, "a.csv", batch.schema, spreadsheet_safe=True) as writer:
         writer.write(batch)
     assert pairs(path) == [("+1档", "=涨停"), ("a", "'引语'")]
+
+
+def rows_of(path, rules=LabelRules(), **options):  # noqa: B008
+    with read_labelled(str(path), ReadOptions(**options), rules=rules) as source:
+        return [row for batch in source.batches() for row in batch.to_pylist()]
+
+
+def test_a_label_is_the_llm_s_until_an_editor_changes_or_confirms_it(sheet):
+    rows = [
+        ["甲", "体育", "体育", "qwen", "random"],
+        ["乙", "体育", "财经", "qwen", "chosen"],
+        ["丙", "体育", "体育", None, "chosen"],
+        ["丁", None, "体育", "qwen", "random"],
+    ]
+    found = rows_of(sheet(rows, [*SHEET, "labelled_by", "sample"]))
+    assert [row["by_llm"] for row in found] == [True, False, False, True]
+    assert [row["chosen"] for row in found] == [False, True, True, False]
+    assert rows_of(sheet([["甲", "体育", "体育", 1]], [*SHEET, "unsure_rank"]))[0]["chosen"]
+
+
+def test_the_filled_rows_of_a_suggested_class_carry_its_whole_weight(sheet, save):
+    rows = [["甲", "体育", "财经", 10], ["乙", "体育", None, 10], ["丙", "财经", "财经", 2.5]]
+    assert [row["weight"] for row in rows_of(sheet(rows, [*SHEET, "weight"]))] == [20, 2.5]
+    with pytest.raises(InputError, match="2: the weight '重' is not a number"):
+        rows_of(sheet([["甲", "体育", "财经", "重"]], [*SHEET, "weight"]))
+    assert rows_of(save("a.csv", "label,text,weight,sample\n体育,文,3,chosen\n"))[0].keys() == {
+        "text",
+        "label",
+        "row",
+    }
