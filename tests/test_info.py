@@ -10,7 +10,7 @@ from cnewscls import bundle
 from cnewscls.cli.main import cli
 from cnewscls.errors import DeviceError
 from cnewscls.inference import cuda, sessions
-from cnewscls.training.devices import check_build, take_step
+from cnewscls.training.devices import take_step
 
 
 def info(*arguments):
@@ -18,7 +18,7 @@ def info(*arguments):
 
 
 def pretend_driver(monkeypatch, cuda_major):
-    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(cuda_major, ("Tesla T4",)))
+    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(cuda_major, (cuda.Gpu("Tesla T4", (7, 5)),)))
 
 
 @pytest.fixture(autouse=True)
@@ -80,8 +80,8 @@ def test_a_user_with_a_cuda_12_driver_is_told_what_to_install(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     *_, gpus, inference, training = info().stdout.splitlines()
     assert "Tesla T4 (the driver supports CUDA 12)" in gpus
-    assert "onnxruntime is built for 13.0" in inference and inference.endswith(cuda.CUDA_12_REMEDY)
-    assert "torch is built for 13.0" in training and training.endswith(cuda.CUDA_12_REMEDY)
+    assert "onnxruntime is built for 13.0" in inference and inference.endswith(cuda.CUDA_12_BUILDS)
+    assert "torch is built for 13.0" in training and training.endswith(cuda.CUDA_12_BUILDS)
 
 
 @pytest.mark.parametrize("with_model", [True, False])
@@ -104,7 +104,6 @@ def test_the_models_own_graph_is_run_or_else_a_tiny_one(tiny_model, monkeypatch,
 
 
 def test_the_training_check_passes_on_a_device_that_works_and_names_a_failure():
-    check_build(13, "12.8")
     take_step("cpu")
     with pytest.raises(DeviceError, match="torch failed: "):
         take_step("cuda:99")

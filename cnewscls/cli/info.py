@@ -66,7 +66,7 @@ def _model_facts(folder: Path, manifest: "Manifest") -> tuple["Manifest", Facts]
         size = sum((folder / name).stat().st_size for name in manifest.files | hashes)
         exports[precision] = {"bytes": size, "hash": manifest.model_hash(precision)}
     kept = ["labels", "text_columns", "clean", "stages", "rates", "metrics", "settings"]
-    kept += ["multi_label", "level_separator", "early_exit"]
+    kept += ["multi_label", "level_separator"]
     content = dataclasses.asdict(manifest)
     about = {"folder": str(folder), "architecture": manifest.architecture, "exports": exports}
     return manifest, about | {name: content[name] for name in kept}
@@ -114,7 +114,7 @@ def _cuda_facts(exported: Path | None) -> Facts:
 
     # Inference comes first: `classify` never has torch's libraries loaded to lean on.
     tried = {"inference": _outcome(inference), "training": _outcome(training)}
-    return {"driver_cuda": driver.cuda_major, "cards": list(driver.gpus)} | tried
+    return {"driver_cuda": driver.cuda_major, "cards": [gpu.name for gpu in driver.gpus]} | tried
 
 
 def _outcome(attempt: Callable[[], None]) -> Facts:
@@ -139,8 +139,6 @@ def _model_lines(manifest: "Manifest", model: Facts) -> dict[str, str]:
     if manifest.level_separator:
         lines["First level"] = ", ".join(manifest.task.parents)
     lines |= {f"{stage.kind.capitalize()} stage": stage.describe() for stage in manifest.stages}
-    if rule := manifest.early_exit:
-        lines["Early exit"] = f"after {rule.chars} characters, at a confidence of {rule.pass_below:.3f}"
     if "validation" not in model["metrics"]:
         lines["Score"] = "unknown: it was trained without labelled rows"
     for split, scores in model["metrics"].items():

@@ -87,8 +87,8 @@ def check_placement(session: ort.InferenceSession, provider: str) -> None:
 
 
 def _open_on_cuda(graph: Path | bytes, index: int, longest: int, max_words: int) -> Runner:
-    driver = cuda.find_driver()
-    cuda.check_gpu(driver, index, ort.cuda_version if CUDA in ort.get_available_providers() else None)
+    built_for = ort.cuda_version if CUDA in ort.get_available_providers() else None
+    gpu = cuda.check_gpu(index, "onnxruntime", built_for)
     # TF32 would make a row's score depend on its batch beyond 1e-5.
     settings = {"device_id": index, "use_tf32": 0}
     try:
@@ -101,6 +101,6 @@ def _open_on_cuda(graph: Path | bytes, index: int, longest: int, max_words: int)
     except DeviceError:
         raise
     except Exception as error:  # onnxruntime's errors share no base class
-        raise DeviceError(f"onnxruntime failed on {driver.gpus[index]}: {first_line(error)}") from error
-    logger.info("Device: %s (%s).", runner.device, driver.gpus[index])
+        raise DeviceError(f"onnxruntime failed on {gpu.name}: {first_line(error)}") from error
+    logger.info("Device: %s (%s).", runner.device, gpu.name)
     return runner

@@ -1,9 +1,10 @@
-"""Finding and loading a Hugging Face encoder. Only safetensors are read, and no remote code runs."""
+"""Finding and loading a Hugging Face encoder. No code from the hub or from its files runs."""
 
 import importlib.util
+import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,12 +14,16 @@ import torch
 from cnewscls import bundle
 from cnewscls.errors import ModelError, UsageError, first_line
 
-_FILES = ["config.json", "model*.safetensors*", "tokenizer*.json", "special_tokens_map.json", "vocab.txt"]
+_VOCABULARIES = ("tokenizer.json", "vocab.txt")
+_FILES = ("config.json", "tokenizer*.json", "special_tokens_map.json", *_VOCABULARIES)
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")  # in the order that transformers prefers
+# A configuration may name an attention kernel on the hub. None means transformers' own.
+_NO_REMOTE_CODE = {"trust_remote_code": False, "attn_implementation": None}
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    name: str
+    name: str  # safe to store: never a path
     folder: Path
     revision: str  # the hub's commit, or a hash of a local folder's files
     config: Any
@@ -33,19 +38,23 @@ class Pretrained:
 
         local = Path(name).is_dir()
         folder = Path(name) if local else _download(name)
-        if not any(folder.glob("model*.safetensors")):
-            raise ModelError(
-                f"The encoder {name} has no model.safetensors, and other weight files can run code. "
-                "Choose another encoder, or convert this one with transformers' save_pretrained."
-            )
+        if not (weights := _weights_in(folder)):
+            raise ModelError(f"The encoder {name} has no model.safetensors and no pytorch_model.bin.")
         with _loading(name):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if config.is_encoder_decoder or tokenizer.cls_token_id is None:
             raise ModelError(f"{name} is not an encoder like BERT. Choose another with --encoder.")
-        files = (path for pattern in _FILES for path in folder.glob(pattern))
+        # Without its vocabulary file, a tokenizer still loads, and knows only its special tokens.
+        if not config.vocab_size / 2 < tokenizer.vocab_size <= config.vocab_size:
+            raise ModelError(
+                f"The encoder {name} has weights for {config.vocab_size:,} tokens, but its tokenizer knows "
+                f"{tokenizer.vocab_size:,}. Copy its own tokenizer.json or vocab.txt into the folder."
+            )
+        files = (path for pattern in (*_FILES, weights) for path in folder.glob(pattern))
         revision = bundle.digest(bundle.hash_files(folder, files)) if local else folder.name
-        return cls(name, folder, revision, config, _plain_tokenizer(tokenizer), tokenizer.mask_token_id)
+        plain = _plain_tokenizer(tokenizer)
+        return cls(public_name(name, revision), folder, revision, config, plain, tokenizer.mask_token_id)
 
     @property
     def max_tokens(self) -> int:
@@ -66,15 +75,29 @@ class Pretrained:
         return self._load(AutoModel)[0]
 
     def _load(self, kind: Any) -> tuple[Any, set[str]]:
-        with _loading(self.name), torch.random.fork_rng(devices=[]):
+        with _loading(str(self.folder)), torch.random.fork_rng(devices=[]):
             model, report = kind.from_pretrained(
                 self.folder,
-                use_safetensors=True,
-                trust_remote_code=False,
+                weights_only=True,
+                use_kernels=False,  # on CUDA, they would be fetched from the hub
                 dtype=torch.float32,
                 output_loading_info=True,
+                **_NO_REMOTE_CODE,
             )
-        return model.eval(), set(report["missing_keys"])
+        missing = set(report["missing_keys"])
+        body = "" if model is model.base_model else model.base_model_prefix
+        # Missing weights get random values. Nothing reads the pooler's, and many encoders come without them.
+        if lost := sorted(key for key in missing if key.startswith(body) and "pooler" not in key):
+            raise ModelError(
+                f"The encoder {self.folder} lacks {len(lost)} of the weights that its config.json calls for, "
+                f"such as {lost[0]}. Download it again, or choose another with --encoder."
+            )
+        return model.eval(), missing
+
+
+def public_name(name: str, revision: str) -> str:
+    """The name on the hub, whose revisions have 40 digits. A folder's name is the user's own business."""
+    return name if len(revision) == 40 else "a local encoder"
 
 
 def empty_encoder(config: dict[str, Any]) -> Any:
@@ -82,7 +105,7 @@ def empty_encoder(config: dict[str, Any]) -> Any:
     require_extra()
     from transformers import AutoConfig, AutoModel
 
-    return AutoModel.from_config(AutoConfig.for_model(**config), trust_remote_code=False, dtype=torch.float32)
+    return AutoModel.from_config(AutoConfig.for_model(**config), dtype=torch.float32, **_NO_REMOTE_CODE)
 
 
 def require_extra() -> None:
@@ -90,12 +113,26 @@ def require_extra() -> None:
         raise UsageError("A pretrained encoder needs the extra `encoder`. Run `pip install transformers`.")
 
 
+def _weights_in(folder: Path) -> str | None:
+    return next((pattern for pattern in _WEIGHTS if any(folder.glob(pattern))), None)
+
+
 def _download(name: str) -> Path:
+    """A complete copy in the cache is used without asking the hub, which may never answer."""
     from huggingface_hub import constants, snapshot_download
 
+    for weights in _WEIGHTS:
+        with suppress(OSError, ValueError):  # it is not all there, or the name cannot be the hub's
+            folder = Path(snapshot_download(name, allow_patterns=[*_FILES, weights], local_files_only=True))
+            if _weights_in(folder) and any((folder / file).exists() for file in _VOCABULARIES):
+                return folder
     try:
         with nullcontext() if sys.stderr.isatty() else _quiet():
-            return Path(snapshot_download(name, allow_patterns=_FILES))
+            for weights in _WEIGHTS:
+                folder = Path(snapshot_download(name, allow_patterns=[*_FILES, weights]))
+                if _weights_in(folder):
+                    break
+            return folder
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise ModelError(
             f"The encoder {name} is no folder here, and could not be fetched from {constants.ENDPOINT} "
@@ -124,7 +161,9 @@ def _loading(name: str) -> Iterator[None]:
     try:
         with _quiet():
             yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except pickle.UnpicklingError as error:  # torch's message advises turning its check off
+        raise ModelError(f"The encoder {name} is damaged, or its weights file would run code.") from error
+    except (OSError, EOFError, ValueError, RuntimeError, SafetensorError) as error:
         raise ModelError(f"The encoder {name} cannot be loaded: {first_line(error)}") from error
 
 

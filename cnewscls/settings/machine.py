@@ -4,23 +4,30 @@ import functools
 import getpass
 import math
 import os
+import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 CACHE_VARIABLE = "CNEWSCLS_CACHE"
 ONNX_LOG_VARIABLE = "CNEWSCLS_ONNX_LOG_LEVEL"  # from 0 for everything to 4 for fatal errors alone
+CGROUP = Path("/sys/fs/cgroup")
+# Windows cannot replace a file while it is mapped, so there a model's tables are read into memory.
+MAPS_FILES = sys.platform != "win32"
 
 
 def usable_cores() -> int:
     """The cores that this process may use, under its affinity mask and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no cgroup, or the quota is "max"
-        return cores
+    # Version 2 of cgroups keeps both numbers in one file, and version 1 keeps them in two.
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # it is the other version, or the quota is "max"
+            quota, period = (int(word) for file in files for word in (CGROUP / file).read_text().split())
+            if quota > 0:  # version 1 writes -1 for no limit
+                return min(cores, math.ceil(quota / period))
+    return cores
 
 
 @functools.cache

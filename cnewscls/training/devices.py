@@ -20,6 +20,7 @@ from cnewscls.networks.recurrent import build_network
 logger = logging.getLogger(__name__)
 
 CPU_WORDS, CUDA_WORDS = 1 << 13, 1 << 16  # a batch
+FREE_THE_GPU = "Stop the other jobs on it"
 _cudnn_flags = threading.Lock()
 
 
@@ -29,7 +30,8 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", int(name.partition(":")[2] or 0))
     try:
-        try_training(device)
+        cuda.check_gpu(device.index, "torch", torch.version.cuda)
+        take_step(device)
     except DeviceError as error:
         if name != "auto":
             raise DeviceError(
@@ -40,27 +42,8 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def try_training(device: torch.device) -> None:
-    """Raises DeviceError with the cause."""
-    driver = cuda.find_driver()
-    check_build(driver.cuda_major, torch.version.cuda)
-    if device.index >= len(driver.gpus):
-        raise DeviceError(f"there is no GPU {device.index}; the driver sees {len(driver.gpus)}")
-    take_step(device)
-
-
-def check_build(driver_major: int, built_for: str | None) -> None:
-    """`built_for` is the CUDA version of the installed torch, or None for its CPU build."""
-    if not built_for:
-        raise DeviceError("the installed torch is the CPU build. Replace it with a CUDA build")
-    if driver_major < int(built_for.split(".")[0]):
-        raise DeviceError(
-            f"the driver supports CUDA {driver_major}, but torch is built for {built_for}. "
-            + cuda.CUDA_12_REMEDY
-        )
-
-
 def take_step(device: torch.device | str) -> None:
+    """Raises DeviceError with the cause."""
     shape = Shape(
         "textrnn", "lstm", layers=1, embedding_dim=8, hidden_size=8, projection=0, words=4, labels=2
     )
@@ -91,13 +74,17 @@ def encoder_precision(device: torch.device) -> torch.dtype | None:
 
 
 @contextmanager
-def working_on(device: torch.device, remedy: str) -> Iterator[None]:
+def working_on(device: torch.device, remedy: str = FREE_THE_GPU) -> Iterator[None]:
     """Leave the caller's random state as it was, and say what to do about a full GPU."""
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             yield
     except torch.OutOfMemoryError as error:
-        raise DeviceError(f"{device} is out of memory. {remedy}, or pass --device cpu.") from error
+        raise _out_of_memory(device, remedy) from error
+
+
+def _out_of_memory(device: torch.device | str, remedy: str) -> DeviceError:
+    return DeviceError(f"{device} is out of memory. {remedy}, or pass --device cpu.")
 
 
 def seed(device: torch.device, value: int) -> None:
@@ -119,12 +106,19 @@ class TorchRunner:
     def __init__(self, network: nn.Module) -> None:
         self.network = network
         self.device = str(next(network.parameters()).device)
+        self.max_words = CPU_WORDS if self.device == "cpu" else CUDA_WORDS
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
-        batches = list(
-            by_length(inputs.lengths, CPU_WORDS if self.device == "cpu" else CUDA_WORDS, CUDA_ROWS)
-        )
-        return in_input_order(batches, [self._run(inputs.feed(rows)) for rows in batches])
+        """No flag sizes these batches, so on a full GPU they are halved until they fit."""
+        while True:
+            words = self.max_words
+            batches = list(by_length(inputs.lengths, words, CUDA_ROWS))
+            try:
+                return in_input_order(batches, [self._run(inputs.feed(rows)) for rows in batches])
+            except torch.OutOfMemoryError as error:
+                if words <= inputs.lengths.max():
+                    raise _out_of_memory(self.device, FREE_THE_GPU) from error
+                self.max_words = words // 2
 
     @torch.no_grad()
     def _run(self, feed: dict[str, Any]) -> np.ndarray:
@@ -133,3 +127,9 @@ class TorchRunner:
         # With TF32, these scores would differ from the exported model's.
         with _cudnn_flags, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             return forward(self.network, **feed).cpu().numpy()
+
+
+def restored(network: nn.Module, device_name: str) -> TorchRunner:
+    device = choose_device(device_name)
+    with working_on(device):
+        return TorchRunner(network.to(device))

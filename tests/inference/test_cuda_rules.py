@@ -1,19 +1,24 @@
 """What happens when CUDA is asked for and cannot work. None of this needs a GPU."""
 
+import ctypes
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
 import pytest
+import torch
 
 import cnewscls
 from cnewscls.errors import DeviceError, UsageError
 from cnewscls.inference import cuda, sessions
 from cnewscls.inference.sessions import smallest_network
 from cnewscls.text.rows import Ids
+from cnewscls.training import devices
 
 CPU = "CPUExecutionProvider"
 NO_CARDS = {"CUDA_VISIBLE_DEVICES": ""}
+T4, V100 = cuda.Gpu("Tesla T4", (7, 5)), cuda.Gpu("Tesla V100", (7, 0))
 
 
 @pytest.fixture
@@ -23,27 +28,73 @@ def session():
 
 @pytest.fixture
 def old_driver(monkeypatch):
-    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(12, ("Tesla T4",)))
+    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(12, (T4,)))
     monkeypatch.setattr(ort, "cuda_version", "13.0", raising=False)
     monkeypatch.setattr(ort, "get_available_providers", lambda: [sessions.CUDA, CPU])
 
 
+def test_the_driver_is_asked_for_its_version_and_each_gpu(monkeypatch):
+    def answering(function):
+        return lambda answer, *arguments: setattr(answer._obj, "value", function(*arguments))
+
+    gpus = {10: V100, 11: T4}  # by the driver's handle
+    library = SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDriverGetVersion=answering(lambda: 13010),
+        cuDeviceGetCount=answering(lambda: len(gpus)),
+        cuDeviceGet=answering(lambda index: 10 + index),
+        cuDeviceGetName=lambda name, size, gpu: setattr(name, "value", gpus[gpu].name.encode()),
+        cuDeviceGetAttribute=answering(lambda attribute, gpu: gpus[gpu].capability[attribute - 75]),
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
+    assert cuda.find_driver() == cuda.Driver(13, (V100, T4))
+
+
 @pytest.mark.parametrize(
-    ("driver", "index", "built_for", "message"),
+    ("driver", "index", "library", "built_for", "message"),
     [
-        (13, 1, "13.0", "no GPU 1; the driver sees 1"),
-        (13, 0, None, "CPU build.*pip install 'onnxruntime-gpu"),
-        (12, 0, "13.0", r"supports CUDA 12.*580 or newer.*==1\.26.*torch==2\.10"),
+        (13, 2, "torch", "13.0", "no GPU 2; the driver sees 2"),
+        (13, 0, "onnxruntime", None, "CPU build.*pip install 'onnxruntime-gpu"),
+        (13, 0, "torch", None, "CPU build.*on Windows"),
+        (12, 0, "torch", "13.0", r"supports CUDA 12.*580 or newer.*==1\.26.*torch==2\.10"),
+        (13, 1, "torch", "13.0", "no code for a Tesla V100 with any driver. Install the CUDA 12 builds"),
+        (12, 1, "onnxruntime", "13.0", "no code for a Tesla V100 with any driver. Install the CUDA 12"),
     ],
 )
-def test_a_gpu_that_cannot_work_is_refused_with_the_remedy(driver, index, built_for, message):
+def test_a_gpu_that_cannot_work_is_refused_with_the_remedy(
+    driver, index, library, built_for, message, monkeypatch
+):
+    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(driver, (T4, V100)))
     with pytest.raises(DeviceError, match=message):
-        cuda.check_gpu(cuda.Driver(driver, ("Tesla T4",)), index, built_for)
+        cuda.check_gpu(index, library, built_for)
 
 
-@pytest.mark.parametrize(("driver", "built_for"), [(12, "12.8"), (13, "12.8"), (13, "13.0")])
-def test_a_driver_as_new_as_the_build_is_accepted(driver, built_for):
-    assert cuda.check_gpu(cuda.Driver(driver, ("A", "B")), 1, built_for) is None
+@pytest.mark.parametrize(
+    ("driver", "gpu", "built_for"), [(12, T4, "12.8"), (13, V100, "12.8"), (13, T4, "13.0")]
+)
+def test_a_driver_and_a_gpu_that_suit_the_build_are_accepted(driver, gpu, built_for, monkeypatch):
+    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(driver, (V100, gpu)))
+    assert cuda.check_gpu(1, "torch", built_for) == gpu
+
+
+class Holding(torch.nn.Embedding):
+    """Gives each row's first id, and runs out of memory on a batch of more than `words`."""
+
+    def __init__(self, words):
+        super().__init__(1, 1)
+        self.words = words
+
+    def forward(self, ids, lengths):
+        if ids.numel() > self.words:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return ids[:, :1].float()
+
+
+def test_validation_on_a_full_gpu_takes_smaller_batches_or_says_what_to_do():
+    rows = Ids(np.arange(1000, dtype=np.int32), np.arange(0, 1001, 10))
+    assert devices.TorchRunner(Holding(35))(rows)[:, 0].tolist() == list(range(0, 1000, 10))
+    with pytest.raises(DeviceError, match=r"is out of memory\. Stop the other jobs on it, or pass --device"):
+        devices.TorchRunner(Holding(9))(rows)
 
 
 def test_a_session_that_fell_back_to_the_cpu_is_noticed(session):
@@ -59,7 +110,7 @@ def test_a_recurrent_node_left_on_the_cpu_is_noticed(session, monkeypatch):
 
 
 def test_a_gpu_that_onnxruntime_cannot_open_is_an_error_and_stdout_stays_clean(monkeypatch, capfd):
-    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(99, ("Absent",) * 100))
+    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(99, (T4,) * 100))
     with pytest.raises(DeviceError, match="--device cuda:99 does not work") as caught:
         sessions.open_graph(smallest_network(), "cuda:99", "fp32", 8)
     assert str(caught.value).splitlines()[1:] == ["Pass --device cpu to go on without a GPU."]

@@ -1,7 +1,10 @@
 """An encoder that is fine-tuned and served."""
 
+import dataclasses
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,14 +17,18 @@ from cnewscls.settings.scoring import RuntimeOptions
 from cnewscls.text.rows import text_array
 from cnewscls.training import loop
 from cnewscls.training.stages import checkpoint_scorer, encoder
-from tests.conftest import pass_rows_on, train_encoder, write_rows
+from tests.conftest import ROOT, pass_rows_on, train_encoder, write_rows
+
+PRIVATE = "secret-project"
 
 
 @pytest.fixture(scope="module")
 def model(tiny_encoder, tmp_path_factory):
     """A cascade, whose pretrained encoder is gone by the time that it is exported."""
     folder = tmp_path_factory.mktemp("cascade")
-    source = shutil.copytree(tiny_encoder, folder / "source")
+    source = shutil.copytree(tiny_encoder, folder / PRIVATE)
+    config = json.loads((source / "config.json").read_bytes())
+    (source / "config.json").write_text(json.dumps(config | {"output_dir": str(source)}))
     train_encoder(folder / "model", source, cascade=True)
     shutil.rmtree(source)
     pass_rows_on(folder / "model")
@@ -36,7 +43,7 @@ def texts(sample_rows):
 
 def test_it_learns_and_sees_only_the_unsure_rows_alone_or_in_a_batch(model, texts):
     scorer = Scorer.load(model, RuntimeOptions("cpu"))
-    assert (scorer.manifest.format, scorer.manifest.architecture) == (2, "ngram + encoder")
+    assert scorer.manifest.architecture == "ngram + encoder"
     assert scorer.manifest.metrics["cascade"]["network_accuracy"] > 0.5
     scores = scorer.score(text_array(texts))
     assert 0 < scores.counts["passed_on"] < len(texts)
@@ -46,6 +53,27 @@ def test_it_learns_and_sees_only_the_unsure_rows_alone_or_in_a_batch(model, text
         alone, checkpoint_scorer(model, "cpu").score(text_array(texts)).probabilities, atol=1e-5
     )
     assert predict(scorer, ["球队赢得比赛"], 1, with_words=True)[0]["words"]
+
+
+def paths_in(folder):
+    """The model's files that name the encoder's folder, this checkout or this Python."""
+    names = [name.encode() for name in (PRIVATE, str(ROOT), sys.prefix)]
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return [path.name for path in files if any(name in path.read_bytes() for name in names)]
+
+
+def test_the_model_names_no_folder_of_the_users(model):
+    assert paths_in(model) == []
+
+
+def test_a_base_models_path_to_its_encoder_is_not_handed_on(model, sample_rows, tmp_path):
+    base = shutil.copytree(model, tmp_path / "base")
+    manifest = bundle.read_manifest(base)
+    named = dataclasses.replace(manifest.stages[1], name=f"models/{PRIVATE}")
+    bundle.write_manifest(base, dataclasses.replace(manifest, stages=(manifest.stages[0], named)))
+    rows = write_rows(tmp_path / "rows.txt", sample_rows[:60])
+    cnewscls.train(rows, model=tmp_path / "new", init_from=base, epochs=1)
+    assert paths_in(tmp_path / "new") == []
 
 
 def test_a_users_text_is_never_taken_for_a_special_token(model):
@@ -66,6 +94,7 @@ def test_a_lower_precision_is_smaller_and_close(model, precision, texts, tmp_pat
     )
     low, full = (Classifier.load(folder, precision=each).predict_proba(texts) for each in (precision, "fp32"))
     assert 0 < np.abs(low - full).max() < 0.1
+    assert paths_in(folder) == []
 
 
 def test_a_worker_imports_neither_torch_nor_transformers(model, texts, tmp_path, run_cli):

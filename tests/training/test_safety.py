@@ -200,7 +200,7 @@ def test_a_rate_that_breaks_every_step_is_an_error(train_tiny, tmp_path):
 def test_a_gpu_with_an_old_driver_is_refused_before_reading_or_left_for_the_cpu(
     train_tiny, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(12, ("Tesla T4",)))
+    monkeypatch.setattr(cuda, "find_driver", lambda: cuda.Driver(12, (cuda.Gpu("Tesla T4", (7, 5)),)))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     with pytest.raises(DeviceError, match="the driver supports CUDA 12"):
         train_tiny(tmp_path, device="cuda", train=tmp_path / "missing.txt")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from cnewscls import bundle
 from cnewscls.inference.scorer import calibrated
 from cnewscls.inference.stages.encoder import EncoderStage, Subwords
 from cnewscls.networks import tracing
-from cnewscls.networks.pretrained import Pretrained, empty_encoder
+from cnewscls.networks.pretrained import Pretrained, empty_encoder, public_name
 from cnewscls.networks.transformer import EncoderClassifier
 from cnewscls.text.rows import Ids
 from cnewscls.training import devices, loop
@@ -69,7 +70,7 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
 
 
 def restore(folder: Path, manifest: bundle.Manifest, device: str) -> devices.TorchRunner:
-    return devices.TorchRunner(_load_network(folder, manifest).to(devices.choose_device(device)))
+    return devices.restored(_load_network(folder, manifest), device)
 
 
 def trace(folder: Path, manifest: bundle.Manifest, precision: str) -> Traced:
@@ -100,14 +101,17 @@ def _new_network(job: Job) -> tuple[bundle.EncoderSpec, EncoderClassifier]:
     base = job.base.load(_load_network) if job.base else None
     if job.base and base:
         theirs, encoder = _spec(job.base.manifest), base.encoder
-        name, revision = theirs.name, theirs.revision
+        name, revision = public_name(theirs.name, theirs.revision), theirs.revision
         tokenizer = job.base.load(lambda folder, _: (folder / bundle.TOKENIZER).read_text("utf-8"))
     else:
         pretrained = Pretrained.find(job.settings.encoder_name)
         name, revision = pretrained.name, pretrained.revision
         encoder, tokenizer = pretrained.load(), pretrained.tokenizer.to_str()
     (job.folder / bundle.TOKENIZER).write_text(tokenizer, "utf-8")
-    (job.folder / bundle.ENCODER_CONFIG).write_text(encoder.config.to_json_string(), "utf-8")
+    # The script that made an encoder may have left its paths in the configuration.
+    config = json.loads(encoder.config.to_json_string())
+    shape = {key: value for key, value in config.items() if not re.search(r"[/\\]", str(value))}
+    (job.folder / bundle.ENCODER_CONFIG).write_text(json.dumps(shape, indent=2), "utf-8")
     network = EncoderClassifier(encoder, len(job.task.labels))
     for layer in (network.output, network.token_output):
         torch.nn.init.normal_(layer.weight, std=0.002)
