@@ -128,7 +128,8 @@ def test_weights_that_were_cut_short_are_refused(folder, name, size):
         embeddings_of(folder)
 
 
-def test_no_kernel_comes_from_the_hub_even_if_the_configuration_names_one(folder, asked):
+def test_no_kernel_comes_from_the_hub_even_if_the_configuration_names_one(folder, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     config = change_config(folder, attn_implementation="someone/kernel")
     found = Pretrained.find(str(folder))
     for model in (found.load(), found.load_masked()[1], empty_encoder(config)):
