@@ -17,13 +17,14 @@ import numpy as np
 import onnxruntime
 
 UNKNOWN = 1
+DROP, GAP, KEEP = 0, 1, 0xFFFF  # the special entries of the folding table
 
 
 class Model:
     def __init__(self, folder: Path) -> None:
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        if manifest["format"] > 2:
-            raise ValueError(f"{folder} is in format {manifest['format']}, and this consumer reads up to 2.")
+        if manifest["format"] > 3:
+            raise ValueError(f"{folder} is in format {manifest['format']}, and this consumer reads up to 3.")
         if [stage["kind"] for stage in manifest["stages"]] != ["network"]:
             raise ValueError(
                 f"{folder} has an n-gram stage or an encoder, which reads raw text. Use `cnewscls classify`."
@@ -35,12 +36,10 @@ class Model:
         serving = folder / "serving"
         self.labels, self.stage = manifest["labels"], manifest["stages"][0]
         self.max_chars = manifest["max_chars"]
-        self.early_exit = manifest.get("early_exit")
         words = (serving / "vocabulary.txt").read_bytes().decode().split("\n")[:-1]
         self.vocabulary = {word: number for number, word in enumerate(words)}
-        self.folding = {
-            code: new or None for code, new in enumerate(np.load(serving / "folding.npy").tolist())
-        }
+        table, special = np.load(serving / "folding.npy").tolist(), {DROP: None, GAP: " "}
+        self.folding = {code: special.get(new, new) for code, new in enumerate(table) if new != KEEP}
         graph = (serving / "network.fp32.onnx").read_bytes()
         self.session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
 
@@ -48,17 +47,9 @@ class Model:
         words = self.cut(" ".join(words).translate(self.folding).split(), self.max_chars, 0)
         if not words:
             return None
-        rule, between = self.early_exit, " " * (self.stage["segmenter"] == "whitespace")
-        if rule and len(between.join(words).encode()) > 4 * rule["chars"]:
-            answer = self.answer(self.cut(words, rule["chars"], 0), rule["temperature"])
-            if answer[1] >= rule["pass_below"]:
-                return answer
-        return self.answer(words, self.stage["temperature"])
-
-    def answer(self, words: list[str], temperature: float) -> tuple[str, float]:
         ids = self.ids(self.cut(words, self.stage["head_chars"], self.stage["tail_chars"]))
         feed = {"ids": np.array([ids], np.int32), "lengths": np.array([len(ids)], np.int32)}
-        logits = self.session.run(None, feed)[0][0] / temperature
+        logits = self.session.run(None, feed)[0][0] / self.stage["temperature"]
         odds = np.exp(logits - logits.max())
         return self.labels[odds.argmax()], float(odds.max() / odds.sum())
 

@@ -12,7 +12,6 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from packaging.requirements import Requirement
@@ -21,6 +20,8 @@ from packaging.utils import canonicalize_name
 import cnewscls
 from cnewscls import Classifier, bundle
 from cnewscls.task import softmax
+from cnewscls.text.cleaning import Cleaner
+from cnewscls.text.rows import text_array
 from cnewscls.text.segmenters import load_segmenter
 
 ROOT = Path(__file__).parent.parent
@@ -94,7 +95,8 @@ def assert_same_answers(answers, folder, texts):
 
 def test_the_consumer_gives_the_same_labels_with_onnxruntime_alone(pkuseg_model, texts, run_with_only):
     segmenter = load_segmenter("pkuseg", pkuseg_model / bundle.SEGMENTER)
-    lines = [" ".join(words) for words in segmenter.segment(pa.array(texts, pa.large_string())).to_lists()]
+    cleaned = Cleaner.load(pkuseg_model / bundle.SERVING, True)(text_array(texts), 10_000).texts
+    lines = [" ".join(words) for words in segmenter.segment(cleaned).to_lists()]
     needs = [line for line in REQUIREMENTS if line.startswith("onnxruntime")]
     done = run_with_only(needs, CONSUMER, pkuseg_model, input="\ufeff" + "\r\n".join([" ", *lines]))
     assert done.returncode == 0, done.stderr
@@ -117,7 +119,11 @@ def test_the_consumer_gives_the_same_labels_with_onnxruntime_alone(pkuseg_model,
 )
 def test_the_consumer_honours_the_stage_and_folds_characters(tiny_model, tmp_path, texts, changes):
     folder = altered(tiny_model, tmp_path / "model", **{"segmenter": "whitespace"} | changes)
-    rows = [re.findall("(..?)(.?)", text) for text in [*texts, "球隊\u200b奪冠ＡＢ😀"]]
+    Cleaner.create(True, keep_spaces="segmenter" not in changes).save(folder / bundle.SERVING)
+    manifest = bundle.read_manifest(folder)
+    files = bundle.hash_files(folder, (folder / name for name in manifest.files))
+    bundle.write_manifest(folder, replace(manifest, files=files))
+    rows = [re.findall("(..?)(.?)", text) for text in [*texts, "球隊\u200b奪冠ＡＢ😀𝐍⻔𠀀"]]
     rows = [[word for pair in row for word in pair if word] for row in rows]
     between = "" if "segmenter" in changes else " "
     assert_same_answers(list(map(consumer_of(folder).label, rows)), folder, list(map(between.join, rows)))
@@ -126,7 +132,7 @@ def test_the_consumer_honours_the_stage_and_folds_characters(tiny_model, tmp_pat
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": 3}, "in format 3"),
+        ({"format": 4}, "in format 4"),
         ({"multi_label": {}}, "several labels"),
         ({"exports": {}}, "cnewscls export-onnx"),
         ({"stages": [{"kind": "ngram"}, {"kind": "network"}]}, "n-gram stage.*cnewscls classify"),

@@ -232,8 +232,12 @@ class Loop:
         if scaler:  # empty if the run began on a CPU
             self.scaler.load_state_dict(scaler)
         torch.set_rng_state(content["random"])
-        logger.info("Resuming after step %d of %d.", content["state"]["step"], self.steps)
-        return State(**content["state"])
+        restored, each = State(**content["state"]), len(self.batches)
+        # A run that is taught again may have another number of rows than it had.
+        done = each * len(restored.history)
+        restored.step = min(max(restored.step, done), done + each)
+        logger.info("Resuming after step %d of %d.", restored.step, self.steps)
+        return restored
 
 
 def start_from_priors(output: nn.Linear, job: Job) -> None:

@@ -16,8 +16,9 @@ from cnewscls.networks import tracing
 from cnewscls.networks.recurrent import FusedLayer, Network, build_network
 from cnewscls.text.cleaning import Cleaner
 from cnewscls.text.rows import PAD, Ids
-from cnewscls.text.segmenters import create_segmenter
+from cnewscls.text.segmenters import create_segmenter, load_segmenter
 from cnewscls.text.vocabulary import RESERVED, Tokenizer, Vocabulary
+from cnewscls.text.words import Segmenter
 from cnewscls.training import devices, embeddings, loop
 from cnewscls.training.batches import Batches
 from cnewscls.training.stages import Fitted, Job, Traced, random_trials
@@ -34,8 +35,6 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
     teacher = teacher if job.recipe.distill else None
     job.progress("Segmenting", None)
     tokenizer = _tokenizer(job)
-    tokenizer.segmenter.save(job.folder / bundle.SEGMENTER)
-    tokenizer.vocabulary.save(job.folder / bundle.SERVING)
     ids = encode_rows(tokenizer, splits.train.texts, splits.rows)
     val_ids = encode_rows(tokenizer, splits.val.texts, np.arange(len(splits.val)))
     job.progress("Starting the embeddings", None)
@@ -108,17 +107,27 @@ def _tokenizer(job: Job) -> Tokenizer:
     settings, recipe = job.settings, job.recipe
     tail = int(recipe.max_chars * settings.tail_share)
     head = recipe.max_chars - tail
+    if (job.folder / bundle.TRAINING_STATE).exists():  # the saved weights belong to the saved words
+        segmenter = load_segmenter(settings.segmenter, job.folder / bundle.SEGMENTER)
+        vocabulary = Vocabulary.load(job.folder / bundle.SERVING)
+    else:
+        segmenter, known = _segmenter(job)
+        counts = count_words(job.splits.train.texts, job.splits.rows, segmenter, head, tail)
+        vocabulary = choose_vocabulary(
+            counts, settings.vocab_size, recipe.min_count, settings.split_unknown, known
+        )
+        segmenter.save(job.folder / bundle.SEGMENTER)
+        vocabulary.save(job.folder / bundle.SERVING)
+    return Tokenizer(segmenter, vocabulary, head, tail, recipe.max_tokens, settings.split_unknown)
+
+
+def _segmenter(job: Job) -> tuple[Segmenter, list[str]]:
+    """And the words that the base model knows."""
     if job.base:
         theirs = job.base.load(lambda folder, manifest: load_tokenizer(folder, _spec(manifest)))
-        segmenter, known = theirs.segmenter, theirs.vocabulary.words[len(RESERVED) :]
-    else:
-        user_words = list(map(_cleaner(job).fold, read_user_words(settings.user_dict)))
-        segmenter, known = create_segmenter(settings, user_words), []
-    counts = count_words(job.splits.train.texts, job.splits.rows, segmenter, head, tail)
-    vocabulary = choose_vocabulary(
-        counts, settings.vocab_size, recipe.min_count, settings.split_unknown, known
-    )
-    return Tokenizer(segmenter, vocabulary, head, tail, recipe.max_tokens, settings.split_unknown)
+        return theirs.segmenter, theirs.vocabulary.words[len(RESERVED) :]
+    user_words = list(map(_cleaner(job).fold, read_user_words(job.settings.user_dict)))
+    return create_segmenter(job.settings, user_words), []
 
 
 def _new_network(
