@@ -11,6 +11,7 @@ import pyarrow as pa
 from cnewscls import bundle
 from cnewscls.inference.runners import Runner
 from cnewscls.inference.stages import Output, timed
+from cnewscls.settings.machine import MAPS_FILES
 from cnewscls.text.ngrams import Hashing, NgramModel, table_width, term_weights
 from cnewscls.text.rows import Ids, excerpts
 
@@ -55,6 +56,8 @@ def load(
     folder: Path, manifest: bundle.Manifest, spec: bundle.NgramSpec, runner: Runner | None
 ) -> NgramStage:
     shape = (1 << spec.bits, table_width(len(spec.bias)))
-    table = np.memmap(folder / bundle.NGRAM_TABLE, np.int16, "r", shape=shape)
+    table: np.ndarray = np.memmap(folder / bundle.NGRAM_TABLE, np.int16, "r", shape=shape)
+    if not MAPS_FILES:
+        table = np.array(table)
     model = NgramModel(Hashing(spec.bits, spec.lead), table, spec.scale, np.array(spec.bias, np.float32))
     return NgramStage(model, manifest.max_chars, runner)

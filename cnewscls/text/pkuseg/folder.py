@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from cnewscls.errors import ModelError
+from cnewscls.settings.machine import MAPS_FILES
 from cnewscls.text.pkuseg.lookup import Table
 from cnewscls.text.pkuseg.merging import Dictionary
 from cnewscls.text.pkuseg.scores import Weights
@@ -59,9 +61,9 @@ def write(folder: Path, contents: Contents) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, array in contents.arrays.items():
         # A running job may have the old file mapped, and `array` itself may be that mapping.
-        partial = folder / f".{name}.npy"
-        np.save(partial, array)
-        partial.replace(_path(folder, name))
+        temporary = folder / f".{name}.npy"
+        np.save(temporary, array)
+        temporary.replace(_path(folder, name))
     shapes = {name: _described(array) for name, array in contents.arrays.items()}
     header = {"version": VERSION, "unsupported": contents.unsupported, "arrays": shapes}
     (folder / HEADER).write_text(json.dumps(header), "utf-8")
@@ -75,7 +77,8 @@ def read(folder: Path, remedy: str) -> Contents:
                 f"{folder}: the segmenter's tables are version {header['version']}, and this cnewscls "
                 f"reads up to {VERSION}. Upgrade cnewscls."
             )
-        arrays = {name: frozen(np.load(_path(folder, name), mmap_mode="r")) for name in header["arrays"]}
+        load = partial(np.load, mmap_mode="r" if MAPS_FILES else None)
+        arrays = {name: frozen(load(_path(folder, name))) for name in header["arrays"]}
         for name, array in arrays.items():
             if _described(array) != header["arrays"][name]:
                 raise ValueError(f"{_path(folder, name).name} belongs to another model")

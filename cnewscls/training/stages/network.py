@@ -70,7 +70,7 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
 
 
 def restore(folder: Path, manifest: bundle.Manifest, device: str) -> devices.TorchRunner:
-    return devices.TorchRunner(load_network(folder, manifest).to(devices.choose_device(device)))
+    return devices.restored(load_network(folder, manifest), device)
 
 
 def trace(folder: Path, manifest: bundle.Manifest, precision: str) -> Traced:
