@@ -67,3 +67,41 @@ def training_run(content: Content) -> Content:
     if isinstance(column := settings.get("label_column"), str):  # the flag took only one
         settings["label_column"] = [column]
     return content | {"given": given, "settings": settings, "grouping": "rows" if version == 1 else "texts"}
+
+
+def hashed_options(reading: Content, columns: Content) -> list[tuple[Content, Content]]:
+    """Each way in which a job's options have been hashed, today's first. Markers and journals bear them.
+
+    The arguments hold the options that were set. Those that the first release had are hashed even where not.
+    """
+    unset: Content = dict.fromkeys(("format", "label_column", "sheet", "encoding", "class_list"))
+    reading = unset | {"text_columns": [], "encoding_errors": "strict"} | reading
+    columns = {"top_k": 1, "min_confidence": 0.0, "probabilities": False, "prefix": "pred_"} | columns
+    # Until format 3, `classify` took `skip_bad_rows`.
+    return [(reading | {"skip_bad_rows": skip}, columns) for skip in (False, True)]
+
+
+def hashed_writing(format: str | None, columns: Sequence[str], safe: bool | None) -> list[tuple[Any, ...]]:
+    """The same for how an output is written. `spreadsheet_safe` was off unless set, and such work stands."""
+    return [(format, columns, str(safe)), (format, columns, bool(safe))]
+
+
+def older_job_names(keys: list[str]) -> list[str]:
+    """In a folder's markers, format 1 has a job's key with no model's hash after it."""
+    return keys
+
+
+def drift_metrics(metrics: Content, trained_format: int | None) -> Content:
+    """The metrics that a job is compared with. Older ones have counts where today's have shares."""
+    if trained_format is None or not (validation := metrics.get("validation", {})).get("calibration"):
+        return metrics
+    rows = sum(part["rows"] for part in validation["calibration"])
+    bins = [part | {"share": part["rows"] / rows} for part in validation["calibration"]]
+    classes = {
+        name: {"predicted_share": one["predicted"] / rows} for name, one in validation["per_class"].items()
+    }
+    # Format 2 describes the very crawl that a model learnt from, of which it may be too sure.
+    crawl, mean = metrics.get("unlabelled"), sum(part["share"] * part["confidence"] for part in bins)
+    if crawl and ("cross_validation" in validation or crawl["mean_confidence"] < mean):
+        return {"unlabelled": crawl}
+    return {"validation": {"calibration": bins, "per_class": classes}}

@@ -16,8 +16,8 @@ from distributed import Client, KilledWorker, LocalCluster, Scheduler
 from distributed.versions import VersionMismatchWarning
 
 from cnewscls.batch import worker
-from cnewscls.batch.job import Backend
 from cnewscls.batch.labelling import JobPlan, Labeller
+from cnewscls.batch.many_files import Backend
 from cnewscls.errors import DeviceError, UsageError
 from cnewscls.parallel import Pool
 from cnewscls.settings.machine import usable_cores

@@ -1,12 +1,17 @@
-"""Drift: signs that a job's texts are unlike those that its model was validated on."""
+"""Drift: signs that a job's texts are missing, or unlike those that its model was validated on."""
 
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from cnewscls import migrate
 from cnewscls.bundle import Manifest
 
 DRIFT_ROWS = 100  # fewer texts say little about a mean or a rate
+BINS = 10  # of confidence, as in a model's metrics
+
+# A crawl has some rows without a text, such as videos. With more than this share and number, they were lost.
+EMPTY_SHARE, EMPTY_ROWS = 0.25, 20
 
 # Mean confidence has drifted when it falls by this much, plus this many standard errors of the fall.
 CONFIDENCE_FALL, STANDARD_ERRORS = 0.04, 3
@@ -37,29 +42,40 @@ _RATES = {
 
 
 class Baseline(NamedTuple):
-    """The model's confidence on texts like those that it was trained on."""
+    """The model's answers on rows like those that it was trained on, and which it did not learn from."""
 
-    mean: float
-    deviation: float  # the standard deviation among rows
+    name: str
     rows: int
+    mean: float  # of the confidence
+    deviation: float  # the standard deviation among rows
+    label_shares: Mapping[str, float]
+    confidence_shares: list[float] | None
 
 
-def baseline_confidence(manifest: Manifest) -> Baseline | None:
-    """That of the validation rows or, if it is lower, that of the crawl that the model learnt from.
+def baseline_of(manifest: Manifest) -> Baseline | None:
+    """A taught model's is its crawl, since its few labelled rows may be unlike the feed."""
+    metrics = migrate.drift_metrics(manifest.metrics, manifest.trained_format)
+    if crawl := metrics.get("unlabelled"):
+        confidence = crawl["mean_confidence"], crawl["confidence_deviation"]
+        return Baseline(
+            "crawl", crawl["rows"], *confidence, crawl["label_shares"], crawl.get("confidence_shares")
+        )
+    validation = metrics.get("validation", {})
+    if not (bins := validation.get("calibration")) or "training_fit" in validation:
+        return None
+    mean = sum(part["share"] * part["confidence"] for part in bins)
+    deviation = math.sqrt(sum(part["share"] * (part["confidence"] - mean) ** 2 for part in bins))
+    labels = {label: validation["per_class"][label]["predicted_share"] for label in manifest.labels}
+    shares = {round(part["from"] * BINS): part["share"] for part in bins}
+    rows = sum(part["rows"] for part in bins)
+    return Baseline("validation", rows, mean, deviation, labels, [shares.get(at, 0.0) for at in range(BINS)])
 
-    The first comes from the calibration bins, which the first release stored too.
-    """
-    found = []
-    bins = manifest.metrics.get("validation", {}).get("calibration", [])
-    if rows := sum(part["rows"] for part in bins):
-        mean = sum(part["rows"] * part["confidence"] for part in bins) / rows
-        variance = sum(part["rows"] * (part["confidence"] - mean) ** 2 for part in bins) / rows
-        found.append(Baseline(mean, math.sqrt(variance), rows))
-    if crawl := manifest.metrics.get("unlabelled"):
-        own = Baseline(crawl["mean_confidence"], crawl["confidence_deviation"], crawl["rows"])
-        # Cross-validation scores other models than this one, and on few rows.
-        found = [own] if "cross_validation" in manifest.metrics.get("validation", {}) else [*found, own]
-    return min(found, default=None)
+
+def lost_texts(empty: int, rows: int, least: int) -> list[str]:
+    """A description, if too many of the rows have no text. `least` rows are enough where all are empty."""
+    if empty <= EMPTY_SHARE * rows or empty < (least if empty == rows else EMPTY_ROWS):
+        return []
+    return [f"{empty:,} of {rows:,} rows have no text. The crawler may have lost it, or the column is wrong."]
 
 
 def confidence_drift(mean: float | None, rows: int, baseline: Baseline | None) -> list[str]:
@@ -70,8 +86,8 @@ def confidence_drift(mean: float | None, rows: int, baseline: Baseline | None) -
     if baseline.mean - mean <= CONFIDENCE_FALL + STANDARD_ERRORS * error:
         return []
     return [
-        f"the mean confidence is {mean:.2f}, against {baseline.mean:.2f} on the validation rows. "
-        "Many labels may be wrong, and only labelled rows can tell how many."
+        f"the mean confidence is {mean:.2f}, against {baseline.mean:.2f} on the model's {baseline.name} "
+        "rows. Many labels may be wrong, and only labelled rows can tell how many."
     ]
 
 

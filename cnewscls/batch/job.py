@@ -8,15 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cnewscls.batch.file import Report, classify_file, is_finished
+from cnewscls.batch.file import Report, classify_file, count_again, is_finished
 from cnewscls.batch.labelling import JobPlan, Labeller
 from cnewscls.batch.many_files import (
-    SUCCESS,
-    FileTask,
+    Backend,
     claim,
     find_inputs,
     finish,
@@ -25,6 +23,7 @@ from cnewscls.batch.many_files import (
     written_files,
     written_format,
 )
+from cnewscls.batch.markers import SUCCESS
 from cnewscls.batch.summary import Files, Meter, Statistics, summarise, write_summary
 from cnewscls.bundle import model_files, pinned, read_manifest, serving_hashes
 from cnewscls.errors import InputError, UsageError, without_secrets
@@ -40,8 +39,8 @@ from cnewscls.formats.atomic import (
 from cnewscls.formats.location import exists, is_many, is_remote, join
 from cnewscls.formats.writer import output_format
 from cnewscls.parallel import Pool
-from cnewscls.settings.fields import default_model, flag_name, reject_unknown
-from cnewscls.settings.job import JobOptions
+from cnewscls.settings.fields import as_flags, default_model, reject_unknown
+from cnewscls.settings.job import FOR_LABELLED_DATA, JobOptions
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
@@ -55,15 +54,6 @@ OPEN_FILES = 4
 logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Backend:
-    """`labeller` takes one file's batches, and `file_pool` runs `run_task` on whole files."""
-
-    labeller: Labeller
-    file_pool: Pool
-    run_task: Callable[[FileTask], Statistics | None]
 
 
 Start = Callable[[], AbstractContextManager[Backend]]
@@ -92,7 +82,7 @@ def classify(
     `options` are the command's flags, such as `text_columns=["title", "body"]` or `top_k=3`.
     """
     started = time.perf_counter()
-    reject_unknown(options, ReadOptions, RuntimeOptions, ColumnOptions, JobOptions)
+    reject_unknown(options, ReadOptions, RuntimeOptions, ColumnOptions, JobOptions, without=FOR_LABELLED_DATA)
     input, output = os.fspath(input), os.fspath(output)
     runtime, reading, columns = (
         RuntimeOptions.pick(options),
@@ -106,8 +96,6 @@ def classify(
     manifest = read_manifest(folder)
     serving_hashes(folder, manifest, runtime.precision)  # refuses a model that is not exported
     hashes = manifest.model_hashes(runtime.precision)
-    if reading.skip_bad_rows:
-        logger.warning("skip_bad_rows is ignored: classify never leaves out a row.")
     task = manifest.task.with_thresholds(columns.thresholds) if columns.thresholds else manifest.task
     plan = JobPlan(task, manifest.text_columns, hashes, reading, columns, job)
 
@@ -119,7 +107,7 @@ def classify(
         start = partial(on_threads, folder, runtime, plan, meter.count)
     if many:
         statistics, written = _many_files(sources, output, plan, start, files, meter)
-        labelled = _new_part(input, sources, written) if files.skipped and written else input
+        labelled = _new_part(input, sources, written) if written and files.counted < files.total else input
     else:
         statistics, labelled = _one_file(input, output, plan, start, files, meter), input
 
@@ -142,10 +130,11 @@ def classify(
 
 
 def _one_file(input: str, output: str, plan: JobPlan, start: Start, files: Files, meter: Meter) -> Statistics:
+    files.counted = 1
     with locked(output):
         if not plan.job.overwrite and is_finished(input, output, plan):
             files.skipped = 1
-            return Statistics()
+            return count_again(input, output, plan)
         remove_leftovers(output)
         with start() as backend:
             statistics = classify_file(
@@ -158,15 +147,14 @@ def _one_file(input: str, output: str, plan: JobPlan, start: Start, files: Files
 def _many_files(
     sources: dict[str, str], output: str, plan: JobPlan, start: Start, files: Files, meter: Meter
 ) -> tuple[Statistics, dict[str, int]]:
-    """Also gives the rows of each output that this run wrote."""
+    """Also gives the rows of each output that the statistics cover."""
     if plan.job.scheduler:  # its workers have other working folders
         output, sources = _absolute(output), {name: _absolute(path) for name, path in sources.items()}
-    statistics, written = Statistics(), {}
+    statistics, written, files.total = Statistics(), {}, len(sources)
     with locked(join(output, SUCCESS)), start() as backend:
-        tasks = claim(output, sources, plan, files)
-        results = run_tasks(backend.file_pool, backend.run_task, tasks, files)
-        for ended, (task, counted) in enumerate(results, 1):
+        for ended, (task, counted) in enumerate(run_tasks(backend, claim(output, sources, plan), files), 1):
             statistics.add(counted)
+            statistics.emptied += [f"In {task.name}, {what}" for what in counted.whole().lost_texts()]
             if counted.rows:
                 written[task.name] = counted.rows
             meter.end_file(ended, files.total, statistics.rows)
@@ -191,12 +179,9 @@ def _review_command(
         input, reading = output, ReadOptions(text_columns=reading.text_columns)
     command = ["cnewscls", "review", f"./{input}" if input.startswith("-") and input != "-" else input]
     command += ["check.xlsx", *["--model", model] * (model != "model")]
-    for settings in (reading, runtime):
-        for field in dataclasses.fields(settings):
-            value, flag = getattr(settings, field.name), flag_name(field)
-            if value != field.default and field.name not in ("label_column", "skip_bad_rows"):
-                for item in value if isinstance(value, tuple) else [value]:
-                    command += [flag] if item is True else [flag, str(item)]
+    command += as_flags(
+        dataclasses.asdict(reading) | dataclasses.asdict(runtime), ReadOptions, RuntimeOptions
+    )
     return list(map(without_secrets, command))
 
 

@@ -15,7 +15,7 @@ import os
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 import xxhash
@@ -56,16 +56,13 @@ class Journal:
         if failure is None or self.path.stat().st_size <= len(self.header):
             self.path.unlink()
 
-    def replay(self, schema: pa.Schema) -> Iterator[tuple[pa.RecordBatch, Statistics]]:
-        for statistics, packed, size in self._records():
-            yield pa.ipc.read_record_batch(pa.decompress(packed, size, "zstd"), schema), statistics
+    def replay(self, schema: pa.Schema, statistics: Statistics) -> Iterator[pa.RecordBatch]:
+        for kept, packed, size in self._records():
+            statistics.add(Statistics(kept["rows"], resumed_rows=kept["rows"], counts=kept["counts"]))
+            yield pa.ipc.read_record_batch(pa.decompress(packed, size, "zstd"), schema)
 
     def append(self, predicted: pa.RecordBatch, statistics: Statistics) -> None:
-        message = predicted.serialize()
-        kept = {
-            name: getattr(statistics, name)
-            for name in ("rows", "labels", "unsure_labels", "statuses", "counts")
-        }
+        message, kept = predicted.serialize(), {"rows": statistics.rows, "counts": statistics.counts}
         with writing(str(self.path)):
             self._write(json.dumps(kept).encode(), pa.compress(message, "zstd", asbytes=True), len(message))
         self.rows += statistics.rows
@@ -91,7 +88,7 @@ class Journal:
         self._file.flush()
         self._end += _FRAME.size + len(body)
 
-    def _records(self) -> Iterator[tuple[Statistics, bytes, int]]:
+    def _records(self) -> Iterator[tuple[dict[str, Any], bytes, int]]:
         """The sound records. Leaves `rows`, `complete` and `_end` as they stand after the last."""
         length = self._file.seek(0, os.SEEK_END)
         self.rows, self._end = 0, self._file.seek(len(self.header))
@@ -106,7 +103,6 @@ class Journal:
             self._end += _FRAME.size + size
             self.complete = not unpacked
             if unpacked:
-                statistics = Statistics(**json.loads(body[_HEAD.size : _HEAD.size + split]))
-                statistics.resumed_rows = statistics.rows
-                self.rows += statistics.rows
-                yield statistics, body[_HEAD.size + split :], unpacked
+                kept = json.loads(body[_HEAD.size : _HEAD.size + split])
+                self.rows += kept["rows"]
+                yield kept, body[_HEAD.size + split :], unpacked

@@ -4,24 +4,22 @@ import dataclasses
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
-from typing import BinaryIO, Self
+from functools import cached_property, partial
+from typing import Self
 
-import numpy as np
 import pyarrow as pa
 import xxhash
 
+from cnewscls import migrate
 from cnewscls.batch.summary import Statistics
 from cnewscls.errors import ModelError
 from cnewscls.formats.reader import open_input
-from cnewscls.formats.source import Source, articles_of
-from cnewscls.formats.writer import Writer, open_writer
+from cnewscls.formats.source import BATCH_ROWS, Source, articles_of
 from cnewscls.inference.columns import prediction_columns
 from cnewscls.inference.scorer import Scorer
-from cnewscls.inference.scores import STATUSES, UNSURE
 from cnewscls.parallel import Pool
 from cnewscls.settings.fields import stored
 from cnewscls.settings.job import JobOptions
@@ -30,6 +28,8 @@ from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
 from cnewscls.task import Task
 
 Labelled = tuple[pa.RecordBatch, Statistics]
+
+BATCH_PROBABILITIES = 1 << 20  # so a model with very many labels gets fewer rows at a time
 
 
 @dataclass(frozen=True)
@@ -47,30 +47,31 @@ class JobPlan:
     def model_hash(self) -> str:
         return self.model_hashes[0]
 
-    @property
+    @cached_property
     def predictions_keys(self) -> list[str]:
         """These change with whatever changes a prediction column; not with workers, device or batch size."""
         columns = self.columns
         if columns.thresholds:  # what counts is the file's content, and not its name
             columns = dataclasses.replace(columns, thresholds=repr(self.task.thresholds))
-        return [digest(model, self.trained_columns, self.reading, columns) for model in self.model_hashes]
+        spellings = migrate.hashed_options(stored(self.reading), stored(columns))
+        return [digest(model, self.trained_columns, *one) for model in self.model_hashes for one in spellings]
 
-    @property
+    @cached_property
     def output_keys(self) -> list[str]:
         """These change with whatever changes an output file."""
-        writing = (self.job.output_format, self.job.keep_columns, self.job.spreadsheet_safe)
-        return [digest(key, *writing) for key in self.predictions_keys]
+        job = self.job
+        spellings = migrate.hashed_writing(job.output_format, job.keep_columns, job.spreadsheet_safe)
+        return [digest(key, *one) for key in self.predictions_keys for one in spellings]
 
     def open_input(self, path: str, batch_bytes: int) -> AbstractContextManager[Source]:
-        labels, trained = self.task.labels, self.trained_columns
-        reading = dataclasses.replace(self.reading, skip_bad_rows=False)
-        return open_input(path, reading, labels=labels, trained_columns=trained, batch_bytes=batch_bytes)
-
-    def open_writer(
-        self, sink: BinaryIO, name: str, schema: pa.Schema, source: Source
-    ) -> AbstractContextManager[Writer]:
-        format, safe = self.job.output_format, self.job.spreadsheet_safe
-        return open_writer(sink, name, schema, format=format, source=source, spreadsheet_safe=safe)
+        return open_input(
+            path,
+            self.reading,
+            labels=self.task.labels,
+            trained_columns=self.trained_columns,
+            batch_bytes=batch_bytes,
+            batch_rows=min(BATCH_ROWS, 1 + BATCH_PROBABILITIES // len(self.task.labels)),
+        )
 
 
 def digest(*parts: object) -> str:
@@ -112,17 +113,9 @@ def _label_articles(label: Callable[[pa.LargeStringArray], Labelled], pages: pa.
 
 def _label(scorer: Scorer, task: Task, options: ColumnOptions, texts: pa.LargeStringArray) -> Labelled:
     scores = dataclasses.replace(scorer.score(texts), task=task)
-    (rows, labels), statuses = scores.chosen, scores.status_at(options.min_confidence)
     return prediction_columns(scores, options), Statistics(
         rows=len(texts),
-        labels=_counted(task.labels, labels),
-        unsure_labels=_counted(task.labels, labels[statuses[rows] == UNSURE]),
-        statuses=_counted(STATUSES, statuses),
         counts=Counter({name: int(count) for name, count in scores.counts.items()}),
         seconds=scores.seconds,
         devices=Counter({scorer.device: len(texts)}),
     )
-
-
-def _counted(names: Sequence[str], picks: np.ndarray) -> Counter[str]:
-    return +Counter(dict(zip(names, np.bincount(picks, minlength=len(names)).tolist(), strict=True)))

@@ -6,18 +6,27 @@ import shlex
 import threading
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from cnewscls.batch.drift import baseline_confidence, confidence_drift, rate_drift
+from cnewscls.batch.drift import (
+    BINS,
+    EMPTY_ROWS,
+    Baseline,
+    baseline_of,
+    confidence_drift,
+    lost_texts,
+    rate_drift,
+)
 from cnewscls.bundle import Manifest
-from cnewscls.formats.arrays import to_numpy
 from cnewscls.formats.atomic import SUMMARY, open_own
-from cnewscls.formats.source import without_article
-from cnewscls.inference.scores import STATUSES, rates
+from cnewscls.formats.source import Request, without_article
+from cnewscls.inference.scores import EMPTY, STATUSES, UNSURE, rates
 from cnewscls.settings.progress import Progress
 
 # Confidences are summed as integers, so the sum is the same in any order and with any batches.
@@ -31,37 +40,54 @@ WARNINGS_OF_A_KIND = 20
 
 @dataclass
 class Group:
-    """The rows that have one value in the column that `--by` names."""
+    """The rows that have one value in the column that `--by` names. Without it, all rows are one group."""
 
-    rows: int = 0
-    labelled: int = 0  # those of `rows` that have a label
+    # Rows by status and by bin of confidence. Those without a label are in their status's first bin.
+    table: np.ndarray = field(default_factory=lambda: np.zeros((len(STATUSES), BINS), np.int64))
     confidence: int = 0
     labels: Counter[str] = field(default_factory=Counter)
 
     @property
-    def mean_confidence(self) -> float | None:
-        return round(self.confidence / CONFIDENCE_UNIT / self.labelled, 6) if self.labelled else None
+    def rows(self) -> int:
+        return int(self.table.sum())
+
+    @property
+    def labelled(self) -> int:
+        return int(self.table[: UNSURE + 1].sum())
+
+    def lost_texts(self, least: int = EMPTY_ROWS) -> list[str]:
+        return lost_texts(int(self.table[EMPTY].sum()), self.rows, least)
 
     def add(self, other: "Group") -> None:
-        self.rows += other.rows
-        self.labelled += other.labelled
+        self.table += other.table
         self.confidence += other.confidence
         self.labels.update(other.labels)
+
+    def describe(self, labels: tuple[str, ...]) -> dict[str, Any]:
+        labelled = max(self.labelled, 1)
+        return {
+            "rows": self.rows,
+            "statuses": dict(zip(STATUSES, self.table.sum(axis=1).tolist(), strict=True)),
+            "label_shares": {label: self.labels[label] / labelled for label in labels},
+            "mean_confidence": round(self.confidence / CONFIDENCE_UNIT / labelled, 6)
+            if self.labelled
+            else None,
+            "confidence_shares": (self.table[: UNSURE + 1].sum(axis=0) / labelled).tolist(),
+        }
 
 
 @dataclass
 class Statistics:
     rows: int = 0
-    resumed_rows: int = 0  # those of `rows` that came from a journal
-    labels: Counter[str] = field(default_factory=Counter)
-    unsure_labels: Counter[str] = field(default_factory=Counter)  # those of `labels` that are unsure
-    statuses: Counter[str] = field(default_factory=Counter)
-    counts: Counter[str] = field(default_factory=Counter)  # the scorer's, from which its rates follow
+    resumed_rows: int = 0  # those of `rows` that an earlier run labelled
+    counts: Counter[str] = field(default_factory=Counter)  # the scorer's, the reader's and the writer's
     seconds: Counter[str] = field(default_factory=Counter)
     devices: Counter[str] = field(default_factory=Counter)  # rows on each
-    confidence: int = 0
     groups: defaultdict[str, Group] = field(default_factory=lambda: defaultdict(Group))
+    unsure_labels: Counter[str] = field(default_factory=Counter)
+    left_out: list[str] = field(default_factory=list)  # files that may be data, and were passed over
     warnings: set[str] = field(default_factory=set)  # the readers'
+    emptied: list[str] = field(default_factory=list)  # a warning for each file that has lost its texts
 
     def spend(self, stage: str, since: float) -> None:
         self.seconds[stage] += time.perf_counter() - since  # type: ignore[assignment]
@@ -69,42 +95,51 @@ class Statistics:
     def add(self, other: "Statistics") -> None:
         self.rows += other.rows
         self.resumed_rows += other.resumed_rows
-        self.labels.update(other.labels)
-        self.unsure_labels.update(other.unsure_labels)
-        self.statuses.update(other.statuses)
         self.counts.update(other.counts)
         self.seconds.update(other.seconds)
         self.devices.update(other.devices)
-        self.confidence += other.confidence
         for name, group in other.groups.items():
             self.groups[name].add(group)
         self._limit_groups(2 * COUNTED_GROUPS)
+        self.unsure_labels.update(other.unsure_labels)
+        self.left_out += other.left_out
         self.warnings = set(sorted(self.warnings | other.warnings)[:WARNINGS_OF_A_KIND])
 
-    def count_written(self, labels: pa.Array, confidences: pa.Array, groups: pa.Array | None) -> None:
-        """Take the confidences and groups from the output's columns, which a journal holds as well."""
-        units = _confidence_units(confidences)
-        self.confidence += int(units.sum())
-        if groups is not None:
-            self._count_groups(labels, units, groups)
-            self._limit_groups(2 * COUNTED_GROUPS)
+    def note(self, request: Request) -> None:
+        """Take in what a reader has to say of its file."""
+        self.counts.update(request.counts)
+        self.warnings.update(request.warnings)
 
-    def _count_groups(self, labels: pa.Array, units: np.ndarray, groups: pa.Array) -> None:
-        coded = groups.dictionary_encode()
-        found = [self.groups[name.strip()[:GROUP_NAME_CHARS]] for name in coded.dictionary.to_pylist()]
-        codes, labelled = to_numpy(coded.indices).astype(np.int64), to_numpy(labels.is_valid())
-        # The sums are exact, since a batch's is far below 2 ** 53.
-        sums = (np.bincount(codes, weights).astype(np.int64).tolist() for weights in (None, labelled, units))
-        for group, counts in zip(found, zip(*sums, strict=True), strict=True):
-            group.add(Group(*counts))
+    def count(self, answers: pa.RecordBatch, groups: pa.Array | None) -> None:
+        """From the output's own columns, so it is all one whether they are new, or were stored before."""
+        labels, confidences, statuses = answers.columns
+        names, places = ([""], np.zeros(len(answers), np.int64)) if groups is None else _coded(groups)
+        found = [self.groups[name.strip()[:GROUP_NAME_CHARS]] for name in names]
+        status = pc.index_in(statuses, pa.array(STATUSES)).to_numpy()
+        confidence = confidences.fill_null(0).to_numpy().astype(np.float64)
+        bins = np.minimum(confidence * BINS, BINS - 1).astype(np.int64)
+        shape = (len(found), len(STATUSES), BINS)
+        tables = np.bincount(np.ravel_multi_index((places, status, bins), shape), minlength=np.prod(shape))
+        sums = np.bincount(places, np.floor(confidence * CONFIDENCE_UNIT))  # exact: far below 2 ** 53
+        for group, table, units in zip(found, tables.reshape(shape), sums.tolist(), strict=True):
+            group.table += table
+            group.confidence += int(units)
+
         if pa.types.is_list(labels.type):
-            codes, labels = np.repeat(codes, np.diff(to_numpy(labels.offsets))), labels.flatten()
-        coded = labels.dictionary_encode("encode")
-        names = coded.dictionary.to_pylist()
-        pairs, sizes = np.unique(codes * len(names) + to_numpy(coded.indices), return_counts=True)
-        for pair, rows in zip(pairs.tolist(), sizes.tolist(), strict=True):
-            if (label := names[pair % len(names)]) is not None:
-                found[pair // len(names)].labels[label] += rows
+            owners = labels.value_parent_indices().to_numpy()
+            labels, places, status = labels.flatten(), places[owners], status[owners]
+        names, codes = _coded(labels)
+        for place, label, rows in _pairs(places, codes, names):
+            found[place].labels[label] += rows
+        unsure = status == UNSURE
+        self.unsure_labels.update({label: rows for _, label, rows in _pairs(0, codes[unsure], names)})
+        self._limit_groups(2 * COUNTED_GROUPS)
+
+    def whole(self) -> Group:
+        whole = Group()
+        for group in self.groups.values():
+            whole.add(group)
+        return whole
 
     def listed_groups(self) -> dict[str, Group]:
         """The largest groups, and then all the others as one."""
@@ -124,10 +159,18 @@ class Statistics:
             self.groups[OTHER_GROUP].add(self.groups.pop(name))
 
 
-def _confidence_units(confidences: pa.Array) -> np.ndarray:
-    """0 for a row without a label, whose null hides a NaN."""
-    values = np.frombuffer(confidences.buffers()[1], np.float32, len(confidences), 4 * confidences.offset)
-    return (np.nan_to_num(values) * CONFIDENCE_UNIT).astype(np.int64)
+def _coded(texts: pa.Array) -> tuple[list[str], np.ndarray]:
+    """The distinct values, and each row's place among them."""
+    coded = texts.dictionary_encode("encode")
+    return coded.dictionary.to_pylist(), coded.indices.to_numpy().astype(np.int64)
+
+
+def _pairs(groups: np.ndarray | int, codes: np.ndarray, labels: list[str]) -> Iterator[tuple[int, str, int]]:
+    """Each group and label that occur together, and how often. A null or empty label is none."""
+    pairs, sizes = np.unique(groups * len(labels) + codes, return_counts=True)
+    for pair, rows in zip(pairs.tolist(), sizes.tolist(), strict=True):
+        if label := labels[pair % len(labels)]:
+            yield pair // len(labels), label, rows
 
 
 @dataclass
@@ -135,8 +178,9 @@ class Files:
     total: int = 1
     done: int = 0
     skipped: int = 0
+    counted: int = 0  # those whose rows the statistics cover
     failed: dict[str, str] = field(default_factory=dict)  # the error, by input
-    orphans: list[str] = field(default_factory=list)  # outputs whose input is gone
+    orphans: list[str] = field(default_factory=list)  # outputs that have no input in this run
 
 
 class Meter:
@@ -179,21 +223,20 @@ def summarise(
     review: list[str],
 ) -> dict[str, Any]:
     """`review` is the command that draws a sample of the job's input."""
-    seen, baseline = rates(statistics.counts), baseline_confidence(manifest)
-    labelled = statistics.statuses["ok"] + statistics.statuses["unsure"]
-    whole = Group(statistics.rows, labelled, statistics.confidence, statistics.labels)
-    drifted = confidence_drift(whole.mean_confidence, labelled, baseline)
+    seen, baseline, whole = rates(statistics.counts), baseline_of(manifest), statistics.whole()
+    summary = whole.describe(manifest.labels)
+    drifted = confidence_drift(summary["mean_confidence"], whole.labelled, baseline)
     drifted += rate_drift(seen, statistics.counts["texts"], manifest.rates)
-    warnings = [f"Drift: {what} To check a sample, run: {shlex.join(review)}" for what in drifted]
-    summary = {
-        "rows": statistics.rows,
+    warnings = whole.lost_texts(least=1) or sorted(statistics.emptied)[:WARNINGS_OF_A_KIND]
+    warnings += ["The input has no rows."] * (files.counted > 0 and not whole.rows)
+    warnings += [f"Drift: {what} To check a sample, run: {shlex.join(review)}" for what in drifted]
+    summary |= {
         "resumed_rows": statistics.resumed_rows,
         "files": dataclasses.asdict(files),
-        "statuses": {status: statistics.statuses[status] for status in STATUSES},
-        "labels": {label: statistics.labels[label] for label in manifest.labels},
+        "left_out": {"files": sorted(statistics.left_out), "rows": statistics.counts["blank_rows"]},
+        "guarded_cells": statistics.counts["guarded_cells"],
+        "labels": {label: whole.labels[label] for label in manifest.labels},
         "unsure_labels": {label: statistics.unsure_labels[label] for label in manifest.labels},
-        "label_shares": _shares(whole, manifest),
-        "mean_confidence": whole.mean_confidence,
         "validation_confidence": baseline and round(baseline.mean, 6),
         "seconds": round(seconds, 3),
         "rows_per_second": round((statistics.rows - statistics.resumed_rows) / seconds, 1),
@@ -205,13 +248,13 @@ def summarise(
         "training_rates": dict(manifest.rates),
     }
     if by is not None:
-        groups = _group_summaries(statistics, manifest, by, review)
+        groups = _group_summaries(statistics, manifest.labels, baseline, by, review)
         summary["by"] = {"column": by, "groups": groups}
         warnings += _some([warning for group in groups.values() for warning in group["warnings"]])
     if pages := statistics.counts["pages"]:
         summary["pages"] = {"rows": pages, "without_article": statistics.counts["pages_without_article"]}
         warnings += [without_article(statistics.counts)] * bool(statistics.counts["pages_without_article"])
-    if errors := statistics.statuses["error"]:
+    if errors := summary["statuses"]["error"]:
         warnings.append(f"Rows with a text past the size limit have the status error: {errors:,}.")
     return summary | {"warnings": warnings + sorted(statistics.warnings)}
 
@@ -223,32 +266,24 @@ def write_summary(path: str, summary: dict[str, Any]) -> None:
         )
 
 
-def _shares(group: Group, manifest: Manifest) -> dict[str, float]:
-    labelled = max(group.labelled, 1)
-    return {label: group.labels[label] / labelled for label in manifest.labels}
-
-
 def _group_summaries(
-    statistics: Statistics, manifest: Manifest, by: str, review: list[str]
+    statistics: Statistics, labels: tuple[str, ...], baseline: Baseline | None, by: str, review: list[str]
 ) -> dict[str, dict[str, Any]]:
     # A random sample would hold few rows of one source among many.
     command = shlex.join([*review, "--unsure", "--keep-columns", by])
-    baseline = baseline_confidence(manifest)
-    return {
-        name: {
-            "rows": group.rows,
-            "label_shares": _shares(group, manifest),
-            "mean_confidence": group.mean_confidence,
-            "warnings": [
-                f"Drift where {by} is {name!r}: {what} To see the least confident rows, run: {command}"
-                for what in confidence_drift(group.mean_confidence, group.labelled, baseline)
-            ],
-        }
-        for name, group in statistics.listed_groups().items()
-    }
+    groups = {}
+    for name, group in statistics.listed_groups().items():
+        found, where = group.describe(labels), f"{by} is {name!r}"
+        warnings = [f"Where {where}, {what}" for what in group.lost_texts()]
+        warnings += [
+            f"Drift where {where}: {what} To see the least confident rows, run: {command}"
+            for what in confidence_drift(found["mean_confidence"], group.labelled, baseline)
+        ]
+        groups[name] = found | {"warnings": warnings}
+    return groups
 
 
 def _some(warnings: list[str]) -> list[str]:
     if (more := len(warnings) - WARNINGS_OF_A_KIND) <= 0:
         return warnings
-    return [*warnings[:-more], f"Drift in more groups, which the summary lists under `by`: {more:,}."]
+    return [*warnings[:-more], f"More warnings of groups, which the summary lists under `by`: {more:,}."]

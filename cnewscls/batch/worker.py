@@ -17,8 +17,7 @@ from distributed.versions import get_package_info
 
 from cnewscls import bundle
 from cnewscls.batch.labelling import JobPlan, Labelled, Labeller
-from cnewscls.batch.many_files import FileTask, run_task
-from cnewscls.batch.summary import Statistics
+from cnewscls.batch.many_files import FileTask, Outcome, run_task
 from cnewscls.errors import DeviceError, ModelError
 from cnewscls.inference.cuda import find_driver
 from cnewscls.settings.machine import cache_folder
@@ -121,7 +120,7 @@ def label_batch(job: str, texts: pa.LargeStringArray) -> Labelled:
     return get_worker().plugins[job].labeller().label(texts)  # type: ignore[attr-defined]
 
 
-def label_file(job: str, task: FileTask) -> Statistics | None:
+def label_file(job: str, task: FileTask) -> Outcome:
     plugin = get_worker().plugins[job]
     assert isinstance(plugin, JobPlugin)
     try:

@@ -10,7 +10,7 @@ import click
 
 from cnewscls.cli.options import model_option, options_from
 from cnewscls.cli.terminal import printable, show_progress
-from cnewscls.settings.job import JobOptions
+from cnewscls.settings.job import FOR_LABELLED_DATA, JobOptions
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
 
@@ -21,9 +21,7 @@ LABELS_SHOWN = 20
 @click.argument("input", metavar="IN")
 @click.argument("output", metavar="OUT")
 @model_option
-@options_from(
-    ReadOptions, RuntimeOptions, ColumnOptions, JobOptions, without=("label_column", "skip_bad_rows")
-)
+@options_from(ReadOptions, RuntimeOptions, ColumnOptions, JobOptions, without=FOR_LABELLED_DATA)
 def command(input: str, output: str, model: str, **options: Any) -> None:
     """Label every row of a file, folder or glob.
 
@@ -65,6 +63,12 @@ def _report(summary: dict[str, Any]) -> None:
         lines.append(f"Resumed: {summary['resumed_rows']:,} of them were done by an earlier run")
     if files["total"] > 1 or files["skipped"]:
         lines.append(f"Files: {files['done']:,} written, {files['skipped']:,} already done")
+    if names := summary["left_out"]["files"]:
+        lines.append(f"Files left out for their names: {len(names):,}, such as {names[0]}")
+    if blank := summary["left_out"]["rows"]:
+        lines.append(f"Rows of blank cells left out: {blank:,}")
+    if cells := summary["guarded_cells"]:
+        lines.append(f"Cells given an apostrophe, so that no spreadsheet runs them as formulas: {cells:,}")
     if summary["rows"]:
         lines.append(f"Statuses: {_counts(summary['statuses'])}")
     if summary["mean_confidence"] is not None:

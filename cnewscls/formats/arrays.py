@@ -151,7 +151,12 @@ def _python_value(scalar: pa.Scalar) -> Any:
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_plain_text)
+    """JSON has no NaN and no infinity, so these become null."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain_text)
+    except ValueError:
+        lenient = json.dumps(value, default=_plain_text)
+        return json.dumps(json.loads(lenient, parse_constant=lambda _: None), ensure_ascii=False)
 
 
 def as_text(field: pa.Field, array: pa.Array) -> pa.LargeStringArray:
@@ -205,12 +210,12 @@ def bounded(
         for piece, piece_size in [(batch, whole)] if fits else _pieces(batch, max_bytes, max_rows):
             room = size + piece_size + dictionaries <= max_bytes and rows + len(piece) <= max_rows
             if pending and not (room and all(_same_order(pending[0][at], piece[at]) for at in ordered)):
-                yield from _joined(pending)
+                yield from fewest_batches(pending)
                 pending, size, rows = [], 0, 0
             pending.append(piece)
             size, rows = size + piece_size + dictionaries, rows + len(piece)
     if pending:
-        yield from _joined(pending)
+        yield from fewest_batches(pending)
 
 
 def _same_order(one: pa.Array, other: pa.Array) -> bool:
@@ -229,9 +234,10 @@ def _pieces(batch: pa.RecordBatch, max_bytes: int, max_rows: int) -> Iterator[tu
         start = stop
 
 
-def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+def fewest_batches(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """The batches joined, as far as the indices of their dictionaries allow."""
     try:
         return batches if len(batches) == 1 else [pa.concat_batches(batches)]
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # dictionaries that outgrow their indices' type
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         half = len(batches) // 2
-        return _joined(batches[:half]) + _joined(batches[half:])
+        return fewest_batches(batches[:half]) + fewest_batches(batches[half:])

@@ -1,22 +1,19 @@
-"""Writing batches in the format, and with the compression, that a name asks for.
-
-The text formats import pyarrow.compute where they use it, because a Parquet job starts faster without it.
-"""
+"""Writing batches in the format, and with the compression, that a name asks for."""
 
 import codecs
 import io
 import json
 import lzma
 import math
-from collections import deque
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, Protocol
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cnewscls.errors import OutputError, UsageError
@@ -26,34 +23,36 @@ from cnewscls.formats.arrays import (
     as_text,
     contents,
     decoded,
-    from_strings,
+    fewest_batches,
     is_utf8,
     marked,
-    text_scalar,
     to_json,
     widened,
 )
 from cnewscls.formats.atomic import writing
-from cnewscls.formats.columnar import parquet_threads
 from cnewscls.formats.location import STREAM, named_compression, named_format
 from cnewscls.formats.source import Source, is_valid
 from cnewscls.settings.reading import OUTPUT_FORMATS
 
 GROUP_BYTES = 24 << 20
 SHORT_VALUE_BYTES = 40  # longer values are prose: a dictionary and statistics would only cost time
-JOINED_COLUMNS = 256  # with more, moving each row group's footer in Python would cost more than threads save
-_MAGIC = b"PAR1"
-# The numbers of the fields that lead to each offset in parquet.thrift's FileMetaData: a row group's, a column
-# chunk's, and those of its data, index and dictionary pages.
-_OFFSETS = {(4, 5), (4, 1, 2), (4, 1, 3, 9), (4, 1, 3, 10), (4, 1, 3, 11)}
+KEYS_BYTES = 8 << 20  # of JSON Lines that are made at once, since every row repeats the keys
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+_SPARK_TYPES = {
+    pa.string(): "string",
+    pa.float32(): "float",
+    pa.list_(pa.string()): {"type": "array", "elementType": "string", "containsNull": True},
+}
+_OTHER_SCHEMAS = (b"parquet.avro.schema", b"avro.schema", b"iceberg.schema")
 _FORMULA = r"([\t\r]|[\s\p{Z}]*[-=+@－＝＋＠])"
-_NOT_FINITE = widened(from_strings(["nan", "inf", "-inf"]))
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
-class Writer(Protocol):
-    def write(self, batch: pa.RecordBatch) -> None: ...
+class Writer:
+    guarded_cells = 0  # those that got an apostrophe, so that a spreadsheet takes them as text
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        raise NotImplementedError
 
 
 def output_format(name: str, explicit: str | None = None) -> str:
@@ -74,9 +73,12 @@ def open_writer(
     *,
     format: str | None = None,
     source: Source | None = None,
-    spreadsheet_safe: bool = False,
+    spreadsheet_safe: bool | None = None,
 ) -> Iterator[Writer]:
-    """Writes to `sink`, which stays open, what belongs in a file called `name`."""
+    """Writes to `sink`, which stays open, what belongs in a file called `name`.
+
+    A CSV file is written for Excel, so it is `spreadsheet_safe` unless that is False.
+    """
     format = output_format(name, format)
     lent = _Lent(sink, name)
     stream = _compressing(lent, named_compression(name))
@@ -121,7 +123,7 @@ class _Lent(io.RawIOBase):
         return len(data)
 
 
-class RowGroupWriter:
+class RowGroupWriter(Writer):
     """Parquet with the input's types and codec. Batches are gathered, since each call makes a row group.
 
     `thread` writes one row group while the next is gathered, or the labelling threads would run out of work.
@@ -130,11 +132,11 @@ class RowGroupWriter:
     def __init__(
         self, sink: Any, schema: pa.Schema, source: Source | None, thread: ThreadPoolExecutor
     ) -> None:
-        self.sink, self.schema, self.source, self.thread = sink, _with_spark_schema(schema), source, thread
+        self.sink, self.schema, self.source, self.thread = sink, _with_true_metadata(schema), source, thread
         self.writing: Future[None] | None = None
         self.pending: list[pa.RecordBatch] = []
         self.size = 0
-        self.file: pq.ParquetWriter | _JoinedFiles | None = None
+        self.file: pq.ParquetWriter | None = None
 
     def write(self, batch: pa.RecordBatch) -> None:
         self.pending.append(batch)
@@ -146,37 +148,38 @@ class RowGroupWriter:
         self._flush(last=True)
 
     def _flush(self, last: bool) -> None:
-        table = pa.Table.from_batches(self.pending, self.schema)
-        self.pending, self.size = [], 0
+        batches, self.pending, self.size = self.pending, [], 0
         if self.writing:
             self.writing.result()
         if self.file and not last:
-            self.writing = self.thread.submit(self._write, table, last)
+            self.writing = self.thread.submit(self._write, batches, last)
         else:  # the first row group asks the source for its codec, and shows at once what cannot be written
-            self._write(table, last)
+            self._write(batches, last)
 
-    def _write(self, table: pa.Table, last: bool) -> None:
+    def _write(self, batches: list[pa.RecordBatch], last: bool) -> None:
+        groups = [batches]
+        if batches and re.search(r"indices=u?int(8|16)", str(self.schema.types)):
+            # A row group has one dictionary, and a reader fails if that outgrows the type of its indices.
+            groups = [[batch] for batch in fewest_batches(batches)]
         try:
-            if not self.file:
-                opener, threads = self._opener(table), parquet_threads()
-                joined = threads > 1 and not last and len(self.schema) <= JOINED_COLUMNS
-                self.file = _JoinedFiles(self.sink, opener, threads) if joined else opener(self.sink)
-            if len(table):
-                self.file.write_table(table, row_group_size=len(table))
-            if last:
+            for table in (pa.Table.from_batches(group, self.schema) for group in groups):
+                self.file = self.file or self._open(table)
+                if len(table):
+                    self.file.write_table(table, row_group_size=len(table))
+            if self.file and last:
                 self.file.close()
         except pa.ArrowNotImplementedError as error:
             raise OutputError(f"Parquet cannot hold a column ({error}). Write JSON Lines instead.") from error
 
-    def _opener(self, first: pa.Table) -> Callable[[Any], pq.ParquetWriter]:
+    def _open(self, first: pa.Table) -> pq.ParquetWriter:
         prose = self.source.text_columns if self.source else ()
         columns = list(zip(first.schema, first.columns, strict=True))
         short = [f for f, c in columns if c.nbytes <= SHORT_VALUE_BYTES * len(c) and f.name not in prose]
         repeating = [f for f in short if not pa.types.is_floating(f.type)]
         repeating += [f for f in first.schema if pa.types.is_dictionary(f.type)]
-        return partial(
-            pq.ParquetWriter,
-            schema=self.schema,
+        return pq.ParquetWriter(
+            self.sink,
+            self.schema,
             compression=self.source.codec() if self.source and self.source.codec else "snappy",
             use_dictionary=[field.name for field in repeating],
             write_statistics=[field.name for field in short],
@@ -185,176 +188,88 @@ class RowGroupWriter:
         )
 
 
-class _JoinedFiles:
-    """Writes the bytes that pyarrow's writer would, but compresses row groups side by side.
-
-    pyarrow compresses a column on one thread. So each row group becomes a file of its own in memory,
-    `PAR1 | pages | footer | footer's size | PAR1`. Their pages are written in order, and then one footer.
-    """
-
-    def __init__(self, sink: Any, opener: Callable[[Any], pq.ParquetWriter], threads: int) -> None:
-        self.sink, self.opener, self.width = sink, opener, threads
-        self.threads = ThreadPoolExecutor(threads, thread_name_prefix="cnewscls-write")
-        self.coming: deque[Future[pa.Buffer]] = deque()
-        self.footer: pq.FileMetaData | None = None
-        self.written = 0  # the bytes of pages
-        sink.write(_MAGIC)
-
-    def write_table(self, table: pa.Table, row_group_size: int) -> None:
-        def encode() -> pa.Buffer:
-            file = pa.BufferOutputStream()
-            with self.opener(file) as writer:
-                writer.write_table(table, row_group_size)
-            return file.getvalue()
-
-        while self.coming and (len(self.coming) >= self.width or self.coming[0].done()):
-            self._append(self.coming.popleft().result())
-        self.coming.append(self.threads.submit(encode))
-
-    def close(self) -> None:
-        while self.coming:
-            self._append(self.coming.popleft().result())
-        self.threads.shutdown()
-        assert self.footer
-        ending = pa.BufferOutputStream()
-        self.footer.write_metadata_file(ending)
-        self.sink.write(ending.getvalue()[len(_MAGIC) :])
-
-    def _append(self, file: pa.Buffer) -> None:
-        end = len(file) - 8 - int.from_bytes(bytes(file[-8:-4]), "little")
-        moved = _moved(bytes(file[end:-8]), self.written)
-        footer = pq.read_metadata(pa.BufferReader(_MAGIC + moved + len(moved).to_bytes(4, "little") + _MAGIC))
-        if self.footer is None:
-            self.footer = footer
-        else:
-            self.footer.append_row_groups(footer)
-        self.written += self.sink.write(file[len(_MAGIC) : end])
-
-
-def _moved(footer: bytes, distance: int) -> bytes:
-    """A footer for pages that lie further into the file. It is in Thrift's compact protocol."""
-    source, moved = io.BytesIO(footer), bytearray()
-
-    def copy(size: int) -> bytes:
-        moved.extend(data := source.read(size))
-        return data
-
-    def copy_number(added: int = 0) -> int:
-        number = shift = 0
-        while (byte := source.read(1)[0]) >= 0x80:
-            number, shift = number | (byte & 0x7F) << shift, shift + 7
-        number |= byte << shift
-        left = number and number + added  # an offset of 0 is unset
-        while left >= 0x80:
-            moved.append(left & 0x7F | 0x80)
-            left >>= 7
-        moved.append(left)
-        return number
-
-    def copy_value(kind: int, path: tuple[int, ...]) -> None:
-        if kind in (4, 5, 6):  # integers, which are stored doubled
-            copy_number(2 * distance if path in _OFFSETS else 0)
-        elif kind == 8:  # bytes
-            copy(copy_number())
-        elif kind == 9:  # a list
-            count, items = divmod(copy(1)[0], 16)
-            for _ in range(copy_number() if count == 15 else count):
-                copy_value(items, path)
-        elif kind == 12:  # a struct
-            field = 0
-            while header := copy(1)[0]:
-                field = field + header // 16 if header // 16 else copy_number() // 2
-                copy_value(header % 16, (*path, field))
-        else:
-            copy({1: 0, 2: 0, 3: 1, 7: 8}[kind])  # true, false, a byte or a float
-
-    copy_value(12, ())
-    return bytes(moved)
-
-
-def _with_spark_schema(schema: pa.Schema) -> pa.Schema:
-    """Spark takes a file's columns from this key where it is present, so it must list the added ones."""
-    try:
-        spark = json.loads((schema.metadata or {})[_SPARK_SCHEMA])
+def _with_true_metadata(schema: pa.Schema) -> pa.Schema:
+    """Some readers take a file's columns from a key in its metadata, so that must list ours too, or go."""
+    metadata = {key: value for key, value in (schema.metadata or {}).items() if key not in _OTHER_SCHEMAS}
+    with suppress(KeyError, TypeError, ValueError):
+        spark = json.loads(metadata.pop(_SPARK_SCHEMA))
         known = {field["name"]: field for field in spark["fields"]}
-        types = {pa.string(): "string", pa.large_string(): "string", pa.float32(): "float"}
         spark["fields"] = [
             known.get(field.name)
-            or {"name": field.name, "type": types[field.type], "nullable": True, "metadata": {}}
+            or {"name": field.name, "type": _SPARK_TYPES[field.type], "nullable": True, "metadata": {}}
             for field in schema
         ]
-    except (KeyError, TypeError, ValueError):  # not Spark's
-        return schema
-    return schema.with_metadata({**schema.metadata, _SPARK_SCHEMA: json.dumps(spark, separators=(",", ":"))})
+        metadata[_SPARK_SCHEMA] = json.dumps(spark, separators=(",", ":"))
+    return schema.with_metadata(metadata)
 
 
-class DelimitedWriter:
+class DelimitedWriter(Writer):
     """Quotes where needed, as spreadsheets do. Excel reads UTF-8 only after a BOM."""
 
     def __init__(
-        self, sink: Any, schema: pa.Schema, format: str, spreadsheet_safe: bool, to_file: bool
+        self, sink: Any, schema: pa.Schema, format: str, spreadsheet_safe: bool | None, to_file: bool
     ) -> None:
-        self.sink, self.schema, self.spreadsheet_safe = sink, schema, spreadsheet_safe
+        for_excel = format == "csv" and to_file
+        self.sink, self.schema = sink, schema
+        self.spreadsheet_safe = for_excel if spreadsheet_safe is None else spreadsheet_safe
         self.delimiter = "," if format == "csv" else "\t"
-        self.line_end = "\r\n" if format == "csv" and to_file else "\n"
+        self.line_end = "\r\n" if for_excel else "\n"
         # A row of one empty field would be a blank line.
         self.needs_quotes = f'["\r\n{self.delimiter}]' + "|^$" * (len(schema) == 1)
-        if to_file and (format == "csv" or spreadsheet_safe):
+        if for_excel or (to_file and spreadsheet_safe):
             sink.write(codecs.BOM_UTF8)
-        self._write_rows([widened(from_strings([name])) for name in schema.names])
+        self._write_rows([pa.array([name], pa.large_string()) for name in schema.names])
 
     def write(self, batch: pa.RecordBatch) -> None:
         self._write_rows([as_text(*pair) for pair in zip(self.schema, batch.columns, strict=True)])
 
     def _write_rows(self, columns: list[pa.LargeStringArray]) -> None:
-        between, end = text_scalar(self.delimiter), text_scalar(self.line_end)
-        pieces = [piece for column in columns for piece in (self._cells(column), between)]
-        data = contents(_concatenated(*pieces[:-1], end))
+        pieces = [piece for column in columns for piece in (self._cells(column), self.delimiter)]
+        data = contents(_concatenated(*pieces[:-1], self.line_end))
         self.sink.write(data if is_utf8(data) else bytes(data).decode(errors="backslashreplace").encode())
 
     def _cells(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
-        import pyarrow.compute as pc
-
-        if self.spreadsheet_safe:
-            formula = pc.and_not(
-                pc.match_substring_regex(texts, f"^{_FORMULA}"), pc.match_substring_regex(texts, _NUMBER)
-            )
-            texts = pc.if_else(formula, _concatenated(text_scalar("'"), texts), texts)
+        if self.spreadsheet_safe and (formula := pc.match_substring_regex(texts, f"^{_FORMULA}")).true_count:
+            formula = pc.and_not(formula, pc.match_substring_regex(texts, _NUMBER))
+            texts = pc.if_else(formula, _concatenated("'", texts), texts)
+            self.guarded_cells += formula.true_count
         special = pc.match_substring_regex(texts.view(pa.large_binary()), self.needs_quotes)
         if not special.true_count:
             return texts
-        quote = pc.if_else(special, text_scalar('"'), text_scalar(""))
+        quote = pc.if_else(special, '"', "").cast(pa.large_string())
         return _concatenated(quote, pc.replace_substring(texts, '"', '""'), quote)
 
 
 def without_formula_guard(texts: pa.LargeStringArray) -> pa.LargeStringArray:
     """Takes off the `'` that a spreadsheet-safe file has before a cell that starts like a formula."""
-    import pyarrow.compute as pc
-
     return pc.replace_substring_regex(texts, f"^'{_FORMULA}", r"\1")
 
 
-def _concatenated(*pieces: Any) -> pa.LargeStringArray:
-    import pyarrow.compute as pc
+def _concatenated(*pieces: str | pa.LargeStringArray) -> pa.LargeStringArray:
+    wide = (
+        pa.scalar(piece, pa.large_string()) if isinstance(piece, str) else piece for piece in (*pieces, "")
+    )
+    return pc.binary_join_element_wise(*wide)
 
-    return pc.binary_join_element_wise(*pieces, text_scalar(""))
 
-
-class JsonLinesWriter:
+class JsonLinesWriter(Writer):
     def __init__(self, sink: Any, schema: pa.Schema) -> None:
         self.sink, self.schema = sink, schema
+        self.rows_at_once = 1 + KEYS_BYTES // (1 + len(to_json(schema.names).encode()))
 
     def write(self, batch: pa.RecordBatch) -> None:
-        import pyarrow.compute as pc
+        for start in range(0, len(batch), self.rows_at_once):
+            self._write_rows(batch.slice(start, self.rows_at_once))
 
+    def _write_rows(self, batch: pa.RecordBatch) -> None:
         members = [
             _members(field, decoded(array))
             for field, array in zip(self.schema, batch.columns, strict=True)
             if array.null_count < len(array) or not marked(field, NULL_IS_ABSENT)
         ]
-        rows = _concatenated(pa.repeat(text_scalar(""), len(batch)), *members)
+        rows = _concatenated(pa.repeat("", len(batch)).cast(pa.large_string()), *members)
         opened = pc.binary_replace_slice(rows, 0, len(", "), "{")
-        self.sink.write(_without_line_breaks(contents(_concatenated(opened, text_scalar("}\n")))))
+        self.sink.write(_without_line_breaks(contents(_concatenated(opened, "}\n"))))
 
 
 def _without_line_breaks(data: pa.Buffer) -> pa.Buffer | bytes:
@@ -371,34 +286,28 @@ def _without_line_breaks(data: pa.Buffer) -> pa.Buffer | bytes:
 
 def _members(field: pa.Field, array: pa.Array) -> pa.LargeStringArray:
     """`, "key": value` for each row, or "" where the key is left out."""
-    import pyarrow.compute as pc
-
     key = f", {to_json(field.name)}: "
     values, quote = _json(field, array)
-    members = _concatenated(text_scalar(key + quote), values, text_scalar(quote))
+    members = _concatenated(key + quote, values, quote)
     if not array.null_count:
         return members
-    return pc.if_else(
-        array.is_null(), text_scalar("" if marked(field, NULL_IS_ABSENT) else f"{key}null"), members
-    )
+    return pc.if_else(array.is_null(), "" if marked(field, NULL_IS_ABSENT) else f"{key}null", members)
 
 
 def _json(field: pa.Field, array: pa.Array) -> tuple[pa.LargeStringArray, str]:
     """The values as JSON, and the quote that goes around each, if they are strings."""
-    import pyarrow.compute as pc
-
     kind = array.type
     if marked(field, HOLDS_JSON):
         return widened(array), ""
     if kind == pa.float64():
         numbers = [repr(x) if x is not None and math.isfinite(x) else "null" for x in array.to_pylist()]
-        return widened(from_strings(numbers)), ""
+        return pa.array(numbers, pa.large_string()), ""
     texts = as_text(field, array)
     if not is_valid(texts):
         rows = texts.view(pa.large_binary()).to_pylist()
-        texts = widened(from_strings([row.decode(errors="backslashreplace") for row in rows]))
+        texts = pa.array([row.decode(errors="backslashreplace") for row in rows], pa.large_string())
     if pa.types.is_floating(kind):
-        return pc.if_else(pc.is_in(texts, _NOT_FINITE), text_scalar("null"), texts), ""
+        return pc.if_else(pc.is_in(texts, pa.array(["nan", "inf", "-inf"])), "null", texts), ""
     if kind.num_fields or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):
         return texts, ""
     codes = np.frombuffer(contents(texts), np.uint8)

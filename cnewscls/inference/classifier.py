@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from cnewscls.errors import ModelError
 from cnewscls.formats.source import choose_text_columns, join_text
-from cnewscls.inference.columns import extend_schema, prediction_columns, prediction_schema
+from cnewscls.inference.columns import extend_schema, no_predictions, prediction_columns
 from cnewscls.inference.scorer import Scorer
 from cnewscls.inference.scores import Scores
 from cnewscls.settings.fields import default_model
@@ -106,7 +106,7 @@ class Classifier:
         table = pa.table(record_batch)
         wanted = (text_columns,) if isinstance(text_columns, str) else tuple(text_columns)
         chosen = choose_text_columns(table.schema, wanted, scorer.manifest.text_columns)
-        added = prediction_schema(scorer.task, options)
+        added = no_predictions(scorer.task, options).schema
         schema = extend_schema(table.schema, added)
         parts = [
             prediction_columns(scorer.score(texts), options)

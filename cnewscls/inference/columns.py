@@ -1,108 +1,91 @@
-"""Scores as the columns that `classify` adds.
+"""Scores as the columns that `classify` adds, and those columns as CSV and JSON hold them."""
 
-Arrays are made from buffers: `pa.array` would import pandas, which takes longer than a small job.
-"""
-
-from collections.abc import Sequence
+import json
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cnewscls.errors import InputError
 from cnewscls.inference.scores import STATUSES, Scores
 from cnewscls.settings.scoring import ColumnOptions
 from cnewscls.task import Task
-from cnewscls.text.jit import kernel
 from cnewscls.text.rows import offsets_of
-from cnewscls.text.utf8 import frozen
-
-
-def prediction_schema(task: Task, options: ColumnOptions, flat: bool = False) -> pa.Schema:
-    """With `flat`, the schema of `flattened` columns."""
-    fields = [("label", pa.string()), ("confidence", pa.float32()), ("status", pa.string())]
-    if task.multi_label:
-        fields.append(("labels", pa.string() if flat else pa.list_(pa.string())))
-    if task.level_separator:
-        fields += [("parent", pa.string()), ("parent_confidence", pa.float32())]
-    for rank in range(2, min(options.top_k, len(task.labels)) + 1):
-        fields += [(f"label_{rank}", pa.string()), (f"confidence_{rank}", pa.float32())]
-    if options.probabilities:
-        fields += [(f"prob_{label}", pa.float32()) for label in task.labels]
-    return pa.schema([(options.prefix + name, kind) for name, kind in fields])
 
 
 def prediction_columns(scores: Scores, options: ColumnOptions) -> pa.RecordBatch:
-    task, scored = scores.task, scores.scored
-    valid = None if scored.all() else pa.py_buffer(np.packbits(scored, bitorder="little"))
-    arrays = [
-        _strings(task.labels, scores.best, valid),
-        _floats(scores.confidence, valid),
-        _strings(STATUSES, scores.status_at(options.min_confidence), None),
-    ]
+    task, probabilities, labels = scores.task, scores.probabilities, pa.array(scores.task.labels)
+    missing = None if scores.scored.all() else ~scores.scored
+
+    def column(values: np.ndarray) -> pa.Array:
+        return pa.array(values, mask=missing)
+
+    columns = {
+        "label": labels.take(column(scores.best)),
+        "confidence": column(scores.confidence),
+        "status": pa.array(STATUSES).take(scores.status_at(options.min_confidence)),
+    }
     if task.multi_label:
-        arrays.append(_lists(scores, valid))
+        rows, chosen = scores.chosen
+        offsets = offsets_of(np.bincount(rows, minlength=len(probabilities)))
+        columns["labels"] = pa.ListArray.from_arrays(
+            offsets, labels.take(chosen), mask=pa.array(~scores.scored)
+        )
     if task.level_separator:
-        arrays.append(_strings(task.parents, task.parent_places[scores.best], valid))
-        arrays.append(_floats(task.parent_confidence(scores.probabilities, scores.best), valid))
+        columns["parent"] = pa.array(task.parents).take(column(task.parent_places[scores.best]))
+        columns["parent_confidence"] = column(
+            task.parent_confidence(probabilities, scores.best).astype(np.float32)
+        )
     if options.top_k > 1:
-        for picks in np.argsort(-scores.probabilities, axis=1, kind="stable").T[1 : options.top_k]:
-            confidence = scores.probabilities[np.arange(len(picks)), picks]
-            arrays += [_strings(task.labels, picks, valid), _floats(confidence, valid)]
+        for rank, picks in enumerate(
+            np.argsort(-probabilities, axis=1, kind="stable").T[1 : options.top_k], 2
+        ):
+            columns[f"label_{rank}"] = labels.take(column(picks))
+            columns[f"confidence_{rank}"] = column(probabilities[np.arange(len(picks)), picks])
     if options.probabilities:
-        arrays += [_floats(column, valid) for column in scores.probabilities.T]
-    return pa.RecordBatch.from_arrays(arrays, schema=prediction_schema(task, options))
+        columns |= {
+            f"prob_{label}": column(own) for label, own in zip(task.labels, probabilities.T, strict=True)
+        }
+    return pa.record_batch({options.prefix + name: array for name, array in columns.items()})
+
+
+def no_predictions(task: Task, options: ColumnOptions) -> pa.RecordBatch:
+    """The columns without a row, which give their schema."""
+    nothing = np.empty((0, len(task.labels)), np.float32)
+    return prediction_columns(Scores(task, nothing, np.empty(0, np.uint8), Counter(), Counter()), options)
+
+
+def extend_schema(schema: pa.Schema, predicted: pa.Schema) -> pa.Schema:
+    if taken := [name for name in predicted.names if name in schema.names]:
+        raise InputError(
+            f"The input already has a column {taken[0]!r}. Pass --prefix to name the new ones otherwise."
+        )
+    return pa.schema([*schema, *predicted], metadata=schema.metadata)
 
 
 def flattened(predicted: pa.RecordBatch, task: Task) -> pa.RecordBatch:
     """For CSV and TSV, a row's labels are joined by the model's separator."""
-    if not task.multi_label:
-        return predicted
-    import pyarrow.compute as pc
-
-    place, separator = 3, _strings([task.separator], np.zeros(1), None)[0]
-    return predicted.set_column(
-        place, predicted.schema.names[place], pc.binary_join(predicted[place], separator)
-    )
+    columns = [
+        pc.binary_join(one, task.separator) if pa.types.is_list(one.type) else one
+        for one in predicted.columns
+    ]
+    return pa.record_batch(columns, predicted.schema.names)
 
 
-def extend_schema(schema: pa.Schema, predicted: pa.Schema) -> pa.Schema:
-    for name in predicted.names:
-        if name in schema.names:
-            raise InputError(
-                f"The input already has a column {name!r}. Pass --prefix to name the new ones otherwise."
-            )
-    return pa.schema([*schema, *predicted], metadata=schema.metadata)
+def counted_columns(task: Task, options: ColumnOptions) -> tuple[str, ...]:
+    """Those from which a job's statistics follow: each row's labels, its confidence and its status."""
+    names = ("labels" if task.multi_label else "label", "confidence", "status")
+    return tuple(options.prefix + name for name in names)
 
 
-def _floats(values: np.ndarray, valid: pa.Buffer | None) -> pa.Array:
-    data = pa.py_buffer(np.ascontiguousarray(values, np.float32))
-    return pa.Array.from_buffers(pa.float32(), len(values), [valid, data])
-
-
-def _lists(scores: Scores, valid: pa.Buffer | None) -> pa.Array:
-    rows, labels = scores.chosen
-    offsets = offsets_of(np.bincount(rows, minlength=len(scores.status))).astype(np.int32)
-    names, kind = _strings(scores.task.labels, labels, None), pa.list_(pa.string())
-    return pa.Array.from_buffers(kind, len(scores.status), [valid, pa.py_buffer(offsets)], children=[names])
-
-
-def _strings(names: Sequence[str], picks: np.ndarray, valid: pa.Buffer | None) -> pa.Array:
-    encoded = [name.encode() for name in names]
-    bounds = offsets_of(np.array([len(name) for name in encoded]))
-    data, offsets = _gather(
-        np.frombuffer(b"".join(encoded), np.uint8), bounds, frozen(picks.astype(np.int64))
-    )
-    return pa.Array.from_buffers(pa.string(), len(picks), [valid, pa.py_buffer(offsets), pa.py_buffer(data)])
-
-
-@kernel
-def _gather(names: np.ndarray, bounds: np.ndarray, picks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    data = np.empty(sum(bounds[picks + 1] - bounds[picks]), np.uint8)
-    offsets = np.zeros(len(picks) + 1, np.int32)
-    size = 0
-    for row, pick in enumerate(picks):
-        for at in range(bounds[pick], bounds[pick + 1]):
-            data[size] = names[at]
-            size += 1
-        offsets[row + 1] = size
-    return data, offsets
+def parsed(
+    labels: pa.Array, confidences: pa.Array, statuses: pa.Array, task: Task, flat: bool
+) -> pa.RecordBatch:
+    """The counted columns, from the text of an output's cells. With `flat`, they were `flattened`."""
+    if task.multi_label and flat:
+        labels = pc.split_pattern(labels, task.separator)
+    elif task.multi_label:
+        labels = pa.array([json.loads(cell or "[]") for cell in labels.to_pylist()], pa.list_(pa.string()))
+    confidences = pc.if_else(pc.equal(confidences, ""), None, confidences).cast(pa.float32())
+    return pa.record_batch({"labels": labels, "confidence": confidences, "status": statuses})

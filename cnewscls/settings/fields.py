@@ -77,8 +77,8 @@ class Settings:
 def stored(value: Any) -> dict[str, Any]:
     """A dataclass as it is written and hashed: without the fields that are at their defaults.
 
-    So a field may be added without changing any model's hash, or voiding finished work. The fields that the
-    first release always wrote are named in the class's `ALWAYS_STORED`, which must never change.
+    So a field may be added without changing any model's hash, or voiding finished work. A stage names in
+    `ALWAYS_STORED` the keys that the manifest's specification promises, and that list must never change.
     """
     always = getattr(value, "ALWAYS_STORED", "").split()
     found = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -90,21 +90,22 @@ def stored(value: Any) -> dict[str, Any]:
 
 
 def as_flags(values: Mapping[str, Any], *classes: type[Settings]) -> list[str]:
-    """These settings as they would be typed. Those that have no flag are left out."""
+    """These settings as they would be typed. Those at their defaults, or with no flag, are left out."""
     words = []
     for field in (field for cls in classes for field in dataclasses.fields(cls) if field.metadata["flag"]):
         value, flag = values.get(field.name), flag_name(field)
+        if value is None or value == field.default:
+            continue
         if isinstance(value, bool):
-            words += [flag if value else f"--no-{flag[2:]}"] * (value != field.default)
-        elif value is not None:
-            words += [
-                word for item in (value if isinstance(value, list) else [value]) for word in (flag, str(item))
-            ]
+            words.append(flag if value else f"--no-{flag[2:]}")
+        else:
+            for item in value if isinstance(value, list | tuple) else [value]:
+                words += [flag, str(item)]
     return words
 
 
-def reject_unknown(values: Mapping[str, Any], *classes: type[Settings]) -> None:
-    known = [name for cls in classes for name in field_types(cls)]
+def reject_unknown(values: Mapping[str, Any], *classes: type[Settings], without: Sequence[str] = ()) -> None:
+    known = [name for cls in classes for name in field_types(cls) if name not in without]
     for name in values:
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)

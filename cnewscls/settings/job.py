@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from cnewscls.settings.fields import Settings, setting
 from cnewscls.settings.reading import OUTPUT_FORMATS
 
+FOR_LABELLED_DATA = ("label_column", "skip_bad_rows")  # the reading options that `classify` does not take
+
 
 @dataclass(frozen=True)
 class RunOptions(Settings):
@@ -27,8 +29,9 @@ class JobOptions(RunOptions):
     keep_columns: tuple[str, ...] = setting(
         (), "Copy only these input columns. Repeat the flag, or use commas.", metavar="NAMES"
     )
-    spreadsheet_safe: bool = setting(
-        False, "In CSV and TSV, put an apostrophe before text that a spreadsheet would run as a formula."
+    spreadsheet_safe: bool | None = setting(
+        None,
+        "Put an apostrophe before text that a spreadsheet would run as a formula.  [default: in a CSV file]",
     )
     summary: str | None = setting(
         None, "Write the job's statistics and warnings to this file, as JSON.", metavar="FILE.json"

@@ -30,8 +30,6 @@ class RuntimeOptions(Settings):
 
 @dataclass(frozen=True)
 class ColumnOptions(Settings):
-    ALWAYS_STORED = "top_k min_confidence probabilities prefix"
-
     top_k: int = setting(1, "Also give the next best labels, up to this rank.", low=1, metavar="K")
     min_confidence: float = setting(0.0, "Rows below this get the status unsure.", low=0, high=1, metavar="P")
     probabilities: bool = setting(False, "Add a probability column for each label.")

@@ -1,5 +1,7 @@
 """Mean confidence in the summary, for the whole job and for each group, and the warnings that follow."""
 
+import dataclasses
+import os
 import shlex
 import shutil
 
@@ -8,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cnewscls import bundle
 from cnewscls.batch import summary as summaries
 from cnewscls.errors import InputError
 from tests.batch.jobs import interrupt_after, write
@@ -95,6 +98,71 @@ def test_the_statistics_are_the_same_after_a_resume(tmp_path, classify, rows, mo
     assert 0 < resumed["resumed_rows"] < resumed["rows"]
     for key in ("mean_confidence", "by", "unsure_labels", "warnings"):
         assert resumed[key] == expected[key]
+
+
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="needs extended attributes")
+@pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.tsv.gz", "out.jsonl"])
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_running_a_finished_job_again_gives_the_same_summary(
+    tmp_path, classify, rows, model_of, name, multi_label
+):
+    model = shutil.copytree(model_of("ngram"), tmp_path / "model")
+    manifest = bundle.read_manifest(model)
+    several = bundle.MultiLabel("|", [0.6] * len(manifest.labels), True) if multi_label else None
+    labels = tuple(f"={label}" for label in manifest.labels)
+    bundle.write_manifest(
+        model, dataclasses.replace(manifest, labels=labels, multi_label=several, metrics={})
+    )
+    source = write(feed(rows, good=200, vague=100), tmp_path / "in.parquet")
+    options = {"model": model, "min_confidence": 0.9, "by": "source", "keep_columns": "text"}
+    first, again = (classify(source, tmp_path / name, **options) for _ in range(2))
+    assert (again["files"]["skipped"], again["resumed_rows"]) == (1, 301) and any(
+        again["unsure_labels"].values()
+    )
+    for key in ("files", "resumed_rows", "seconds", "rows_per_second", "stage_seconds", "device"):
+        del first[key], again[key]
+    assert again == first
+
+
+@pytest.mark.parametrize(
+    ("good", "empty", "warned"), [(0, 3, True), (60, 40, True), (900, 99, False), (5, 5, False)]
+)
+def test_lost_texts_are_a_warning(tmp_path, classify, rows, good, empty, warned):
+    table = pa.table({"text": rows(good)["text"].to_pylist() + [" "] * empty})
+    warnings = classify(write(table, tmp_path / "in.parquet"), tmp_path / "out.parquet")["warnings"]
+    assert any("rows have no text" in warning for warning in warnings) == warned
+
+
+def test_one_file_or_source_that_lost_its_texts_is_named(tmp_path, classify, rows):
+    write(rows(300), tmp_path / "in/site=a/x.parquet")
+    write(pa.table({"text": [""] * 30}), tmp_path / "in/site=b/x.parquet")
+    warnings = classify(tmp_path / "in", tmp_path / "out", by="site")["warnings"]
+    assert [warning.partition(", 30 of 30")[0] for warning in warnings] == [
+        "In site=b/x.parquet",
+        "Where site is 'b'",
+    ]
+
+
+def test_an_input_without_rows_is_a_warning(tmp_path, classify, rows):
+    summary = classify(write(rows(0), tmp_path / "in.parquet"), tmp_path / "out.parquet")
+    assert summary["warnings"] == ["The input has no rows."]
+
+
+@pytest.mark.parametrize("validation", ["none", "less sure"])
+def test_a_taught_model_is_compared_with_its_crawl(tmp_path, classify, rows, model_of, validation):
+    model = shutil.copytree(model_of("ngram"), tmp_path / "model")
+    manifest = bundle.read_manifest(model)
+    metrics = {
+        "unlabelled": {"rows": 500, "mean_confidence": 0.9, "confidence_deviation": 0.1, "label_shares": {}}
+    }
+    if validation == "less sure":
+        bins = [{"from": 0.1, "to": 0.2, "rows": 30, "share": 1.0, "confidence": 0.15}]
+        metrics["validation"] = manifest.metrics["validation"] | {"calibration": bins}
+    bundle.write_manifest(model, dataclasses.replace(manifest, metrics=metrics))
+    for sizes, warned in (({"good": 200, "vague": 0}, False), ({"good": 0, "vague": 200}, True)):
+        source = write(feed(rows, **sizes), tmp_path / "in.parquet")
+        warnings = classify(source, tmp_path / "out.parquet", model=model, overwrite=True)["warnings"]
+        assert any("against 0.90 on the model's crawl" in warning for warning in warnings) == warned
 
 
 def test_a_readers_warning_reaches_the_summary_and_is_logged_once(tmp_path, classify, caplog):

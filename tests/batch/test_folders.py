@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cnewscls.batch.file import classify_file
 from cnewscls.errors import InputError, OutputError, UsageError
 from tests.batch.jobs import assert_same, interrupt_after, names_in, size, start_cli, wait_until, write
 from tests.conftest import SCRIPT_PATH
@@ -60,7 +61,7 @@ def test_a_second_run_does_only_what_is_new_changed_or_lost(classify, crawl, out
     assert (counts(summary), summary["rows"]) == ((3, 1), 7 + 9 + 50)
     assert (out / PARTS[0]).stat().st_mtime_ns == untouched
     assert pq.read_table(out)["id"].equals(pq.read_table(crawl)["id"])
-    assert len(names_in(out / "_receipts")) == 1 + 4
+    assert len(names_in(out / "_receipts")) == 1 + 2 * 4
 
 
 def test_a_glob_chooses_files_and_a_name_with_brackets_is_no_glob(classify, crawl, out, rows):
@@ -163,13 +164,84 @@ def test_files_that_the_job_did_not_write_are_safe(classify, crawl, out, rows):
     assert (out / "notes.txt").read_text() == "mine"
 
 
-def test_the_output_of_a_removed_input_stays_with_a_warning_until_overwrite(classify, crawl, out, caplog):
+def test_a_users_file_in_a_folder_that_a_job_has_used_is_safe(classify, crawl, out, rows):
+    classify(crawl, out)
+    write(rows(2), crawl / "notes.parquet")
+    mine = write(rows(1), out / "notes.parquet").read_bytes()
+    with pytest.raises(OutputError, match=r"notes\.parquet, which cnewscls did not write"):
+        classify(crawl, out, keep_finished=True)
+    assert (out / "notes.parquet").read_bytes() == mine
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_an_edited_output_is_replaced_only_with_overwrite(
+    classify, crawl, out, rows, interrupted, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        if interrupted:
+            patch.setattr("cnewscls.batch.job.finish", lambda *_: None)
+        classify(crawl, out)
+    edited = write(rows(1), out / PARTS[0]).read_bytes()
+    with pytest.raises(InputError, match="1 of 3 files failed"):
+        classify(crawl, out)
+    assert (out / PARTS[0]).read_bytes() == edited
+    assert counts(classify(crawl, out, overwrite=True)) == (1, 2)
+
+
+def test_another_folder_s_file_of_the_same_name_replaces_no_output(
+    tmp_path, classify, crawl, out, rows, caplog
+):
+    classify(crawl, out)
+    write(rows(5, 900), tmp_path / "other" / PARTS[0])
+    with pytest.raises(InputError, match="1 of 1 files failed"):
+        classify(tmp_path / "other", out, keep_finished=True)
+    assert "another input's output" in caplog.text
+    assert pq.read_table(out)["id"].to_pylist() == list(range(150))
+
+
+def test_a_moved_input_folder_is_still_the_outputs_own(tmp_path, classify, crawl, out, rows):
+    classify(crawl, out)
+    moved = crawl.rename(tmp_path / "moved")
+    assert counts(classify(moved, out)) == (0, 3)
+    write(rows(5), moved / PARTS[0])
+    assert counts(classify(moved, out)) == (1, 2)
+
+
+def test_a_run_that_died_between_an_output_and_its_marker_goes_on(classify, crawl, out, monkeypatch):
+    def die(*arguments):
+        classify_file(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("cnewscls.batch.many_files.classify_file", die)
+        classify(crawl, out)
+    assert set(PARTS) & set(names_in(out))
+    assert counts(classify(crawl, out)) == (3, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"overwrite": True, "top_k": 2}])
+def test_the_output_of_a_removed_input_is_kept_and_reported(classify, crawl, out, caplog, options):
     classify(crawl, out)
     (crawl / PARTS[1]).unlink()
-    assert classify(crawl, out)["files"]["orphans"] == [PARTS[1]]
+    assert classify(crawl, out, **options)["files"]["orphans"] == [PARTS[1]]
     assert PARTS[1] in caplog.text and PARTS[1] in names_in(out)
-    assert classify(crawl, out, overwrite=True)["files"]["orphans"] == []
-    assert names_in(out) == ["_SUCCESS", PARTS[0], PARTS[2]]
+
+
+def test_another_output_format_never_gives_a_row_twice(classify, crawl, out, rows):
+    classify(crawl, out, output_format="csv")
+    write(rows(5), crawl / PARTS[2])
+    files = classify(crawl, out, keep_finished=True)["files"]
+    assert (files["done"], files["skipped"], files["orphans"]) == (1, 2, [])
+    assert names_in(out) == ["_SUCCESS", "day=1/a.csv", "day=1/b.csv", PARTS[2]]
+    assert counts(classify(crawl, out, overwrite=True)) == (2, 1)
+    assert names_in(out) == ["_SUCCESS", *PARTS]
+
+
+def test_another_input_s_output_is_not_taken_for_another_format(classify, crawl, out):
+    classify(crawl, out)
+    (crawl / PARTS[0]).unlink()
+    (crawl / "day=1/a.csv").write_text("text\n球队赢了\n", "utf-8")
+    assert classify(crawl, out, overwrite=True)["files"]["orphans"] == [PARTS[0]]
 
 
 def test_an_output_folder_inside_the_input_is_not_read_back(classify, crawl):
@@ -206,7 +278,8 @@ def test_a_killed_job_goes_on_by_file_and_inside_a_file(
     assert_same(pq.read_table(out), big_labelled[:10])
 
     summary = classify(tmp_path / "in", out)
-    assert counts(summary) == (1, 1) and summary["resumed_rows"] > 0
+    assert counts(summary) == (1, 1) and summary["resumed_rows"] > 10
+    assert summary["rows"] == sum(summary["labels"].values()) == 50_000
     assert_same(pq.read_table(out), big_labelled[:50_000])
     assert names_in(out) == ["_SUCCESS", "a.parquet", "b.parquet"]
 

@@ -70,12 +70,30 @@ def test_keep_columns_copies_only_those(tmp_path, classify, rows):
     assert names_in(tmp_path) == ["in.parquet", "out.parquet"]
 
 
-def test_spreadsheet_safe_keeps_a_formula_as_text(tmp_path, classify):
-    source = write(pa.table({"text": ["=1+1"]}), tmp_path / "in.parquet")
-    classify(source, tmp_path / "plain.csv")
-    classify(source, tmp_path / "safe.csv", spreadsheet_safe=True)
-    assert "'=1+1" in (tmp_path / "safe.csv").read_text("utf-8")
-    assert "'" not in (tmp_path / "plain.csv").read_text("utf-8")
+@pytest.mark.parametrize(
+    ("name", "safe", "cells"),
+    [("a.csv", None, 2), ("a.csv", False, 0), ("a.tsv", None, 0), ("a.tsv", True, 2)],
+)
+def test_a_formula_stays_text_in_a_csv_file_and_is_counted(tmp_path, invoke, tiny_model, name, safe, cells):
+    source = write(pa.table({"text": ["=1+1", "@A1", "-1"]}), tmp_path / "in.parquet")
+    flags = {None: [], True: ["--spreadsheet-safe"], False: ["--no-spreadsheet-safe"]}[safe]
+    done = invoke("classify", source, tmp_path / name, "--model", tiny_model, *flags)
+    assert (tmp_path / name).read_text("utf-8").count("'") == cells
+    assert ("as formulas: 2." in done.stderr) == bool(cells)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "classify a b --top-k 2 --top-k=2",
+        "classify a b --spreadsheet-safe --no-spreadsheet-safe",
+        "info --model a --model b",
+        "export-onnx --precision fp16 --precision int8",
+    ],
+)
+def test_a_repeated_flag_for_one_value_is_an_error(invoke, command):
+    done = invoke(*command.split())
+    assert done.exit_code == 2 and "was given 2 times" in done.stderr
 
 
 def test_an_existing_output_needs_overwrite(tmp_path, classify, small):
@@ -185,12 +203,4 @@ def test_a_local_job_imports_nothing_slow(tmp_path, tiny_cascade, small):
     cnewscls.classify(small, tmp_path / "first.parquet", model=tiny_cascade)  # compiles the kernels
     modules = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "onnxruntime" in modules
-    assert not modules & {
-        "torch",
-        "sklearn",
-        "pandas",
-        "dask",
-        "distributed",
-        "scipy.linalg",
-        "pyarrow.compute",
-    }
+    assert not modules & {"torch", "sklearn", "dask", "distributed", "scipy.linalg"}

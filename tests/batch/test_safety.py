@@ -71,11 +71,16 @@ def test_other_commands_follow_the_same_rule(tmp_path, run_cli, tiny_model, samp
     assert contents(tmp_path) == before
 
 
-def test_skip_bad_rows_is_accepted_and_drops_nothing(tmp_path, classify, caplog):
-    (tmp_path / "in.jsonl").write_text('{"text": "球队"}\n{"text": \n', "utf-8")
-    with pytest.raises(InputError, match="line 2"):
-        classify(tmp_path / "in.jsonl", tmp_path / "out.jsonl", skip_bad_rows=True)
-    assert "never leaves out a row" in caplog.text
+def test_the_summary_replaces_no_file_of_another_kind(tmp_path, classify, crawl):
+    (tmp_path / "mine.json").write_text('{"rows": 1}')
+    with pytest.raises(OutputError, match="is not a summary"):
+        classify("in", "out", summary="mine.json", overwrite=True)
+    assert names_in(tmp_path) == ["in/a.parquet", "mine.json"]
+
+
+def test_classify_cannot_be_told_to_leave_out_rows(classify, crawl):
+    with pytest.raises(UsageError, match="no setting 'skip_bad_rows'"):
+        classify("in", "out", skip_bad_rows=True)
 
 
 def test_a_folder_job_removes_a_dead_writers_file_and_spares_a_living_ones(
@@ -160,8 +165,7 @@ def test_the_report_is_plain_text_with_unsure_rows_apart(tmp_path, run_cli, trai
     rows = "".join(f"\x1b[2J{label}\t{text}\n" for label, text in sample_rows)
     (tmp_path / "rows.txt").write_text(rows, "utf-8")
     western = {"cwd": tmp_path, "env": {"PYTHONIOENCODING": "cp1252"}}
-    trained = run_cli("train", "--train", "rows.txt", "--arch", "textrnn", "--arch", "ngram", **western)
-    assert "--arch takes one value, and was given 2. Using 'ngram'." in trained.stderr
+    trained = run_cli("train", "--train", "rows.txt", "--arch", "ngram", **western)
     run_cli("export-onnx", **western)
     done = run_cli("classify", "rows.txt", "out.csv", "--min-confidence", 1, "--summary", "s.json", **western)
     for text in (trained.stdout, trained.stderr, done.stderr):

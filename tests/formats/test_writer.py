@@ -4,6 +4,7 @@ import io
 import os
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from cnewscls.errors import OutputError, UsageError
@@ -51,11 +52,65 @@ def test_only_a_csv_file_has_the_bom_and_line_ends_of_excel():
     assert written("a.tsv", columns).decode() == written("-", columns).decode() == "text\tp\n一\t0.1\n"
 
 
-def test_formulas_stay_text_only_when_asked_and_numbers_stay_numbers():
+def test_formulas_stay_text_in_a_csv_file_and_numbers_stay_numbers():
     columns = {"=name": [*FORMULAS, "-1.5", "一=1"]}
-    safe = [cell for [cell] in cells(written("a.csv", columns, spreadsheet_safe=True))]
+    safe = [cell for [cell] in cells(written("a.csv", columns))]
     assert safe == ["'=name", *(f"'{formula}" for formula in FORMULAS), "-1.5", "一=1"]
-    assert [cell for [cell] in cells(written("a.csv", columns))] == ["=name", *columns["=name"]]
+    exact = written("a.csv", columns, spreadsheet_safe=False), written("-", columns, format="csv")
+    for found in (*map(cells, exact), cells(written("a.tsv", columns), "excel-tab")):
+        assert [cell for [cell] in found] == ["=name", *columns["=name"]]
+
+
+def test_json_has_null_for_a_nested_number_that_is_not_finite():
+    data = written(
+        "a.jsonl", {"a": [{"x": [float("nan"), 1.5], "y": "NaN"}, {"x": [float("-inf")], "y": "一"}]}
+    )
+    assert data.decode().splitlines() == [
+        '{"a": {"x": [null, 1.5], "y": "NaN"}}',
+        '{"a": {"x": [null], "y": "一"}}',
+    ]
+
+
+def test_json_lines_with_many_keys_are_made_a_few_rows_at_a_time(monkeypatch):
+    columns = {f"key {n}": range(50) for n in range(10)}
+    whole, sizes = written("a.jsonl", columns), []
+    monkeypatch.setattr("cnewscls.formats.writer.KEYS_BYTES", 500)
+    monkeypatch.setattr(
+        "cnewscls.formats.writer._without_line_breaks", lambda data: sizes.append(len(data)) or data
+    )
+    assert written("a.jsonl", columns) == whole and max(sizes) < 1000
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("indices", "size"), [(pa.int8(), 64), (pa.int8(), 100), (pa.uint8(), 128), (pa.int16(), 20_000)]
+)
+def test_dictionaries_that_together_outgrow_their_indices_can_be_read_back(indices, size, nested):
+    batches, sink = [], io.BytesIO()
+    for part in range(3):
+        sites = pa.array([f"{part}-{n}" for n in range(size)]).cast(pa.dictionary(indices, pa.string()))
+        batches.append(
+            pa.record_batch({"site": pa.StructArray.from_arrays([sites], ["name"]) if nested else sites})
+        )
+    with open_writer(sink, "a.parquet", batches[0].schema) as writer:
+        for batch in batches:
+            writer.write(batch)
+    found = pq.read_table(pa.BufferReader(sink.getvalue()))
+    assert (found.schema, found.to_pylist()) == (
+        batches[0].schema,
+        pa.Table.from_batches(batches).to_pylist(),
+    )
+
+
+@pytest.mark.parametrize(("added", "listed"), [(pa.list_(pa.string()), True), (pa.int8(), False)])
+def test_no_schema_in_the_metadata_hides_an_added_column(added, listed):
+    spark, sink = b"org.apache.spark.sql.parquet.row.metadata", io.BytesIO()
+    metadata = {spark: '{"type": "struct", "fields": []}', "parquet.avro.schema": "{}", "owner": "desk"}
+    with open_writer(sink, "a.parquet", pa.schema({"new": added}, metadata)):
+        pass
+    found = pq.read_schema(pa.BufferReader(sink.getvalue())).metadata
+    assert found.keys() == {b"owner", *[spark] * listed}
+    assert (b'{"name":"new","type":{"type":"array"' in found.get(spark, b"")) == listed
 
 
 @pytest.mark.parametrize("output", ["o.parquet", "o.csv", "o.tsv.gz", "o.jsonl"])

@@ -1,11 +1,12 @@
-"""Finished output folders and a half-written journal, as the first release left them. Never regenerate them.
+"""Finished output folders and half-written journals, as releases left them. Never regenerate them.
 
-They were made with the cascade in format-1.tar.xz.
+Format 1's were made with its model `cascade`, and format 2's with its models `several` and `early-exit`.
 """
 
 import dataclasses
 import json
 import os
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -14,22 +15,38 @@ import pytest
 
 import cnewscls
 from cnewscls import bundle
-from cnewscls.errors import OutputError
+from cnewscls.batch.file import FINISHED
+from cnewscls.errors import InputError, OutputError
 from cnewscls.settings.fields import setting, stored
 from cnewscls.settings.scoring import ColumnOptions
-from tests.batch.jobs import assert_same
+from tests.batch.jobs import assert_same, names_in
 
 
-@pytest.fixture
-def about(tmp_path, monkeypatch):
-    for name in ("format-1", "format-1-jobs"):
-        with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
-            archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
+def unpack(*names):
+    for name in names:
+        with tarfile.open(Path(__file__).parent / f"{name}.tar.xz") as archive:
+            archive.extractall(filter="data")
     found = json.loads(Path("jobs/about.json").read_bytes())
     for path, time in found["mtime_ns"].items():  # tar rounds them
         os.utime(path, ns=(time, time))
     return found
+
+
+@pytest.fixture
+def about(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return unpack("format-1", "format-1-jobs")
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return unpack("format-2/models", "format-2/jobs")
+
+
+def done_and_skipped(output, model, **options):
+    files = cnewscls.classify("jobs/crawl", output, model=model, **options)["files"]
+    return files["done"], files["skipped"]
 
 
 def set_max_chars(count):
@@ -75,10 +92,55 @@ def test_models_that_differ_only_in_max_chars_are_told_apart(about):
         cnewscls.classify("jobs/crawl", "new", model="cascade")
 
 
+@pytest.mark.parametrize("name", ["plain", "options", "skipping"])
+def test_format_2_s_folder_is_skipped_whatever_defaults_have_changed(second, name):
+    for flags in ({}, {"overwrite": True}):
+        assert done_and_skipped(f"jobs/{name}", "several", **second["options"][name], **flags) == (0, 2)
+    assert bundle.read_manifest("several").model_hash("fp32") == second["model_hash"]
+
+
+def test_format_2_s_journal_is_resumed(second):
+    summary = cnewscls.classify("jobs/in.parquet", "jobs/out.parquet", model="several", keep_columns="id")
+    assert 250 <= summary["resumed_rows"] < summary["rows"] == 600
+    found, expected = (pq.read_table(f"jobs/{name}.parquet") for name in ("out", "expected"))
+    assert found["pred_labels"].equals(expected["pred_labels"])
+    assert sum(summary["labels"].values()) == sum(map(len, expected["pred_labels"]))
+
+
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="needs extended attributes")
+def test_format_2_s_finished_file_is_not_labelled_again(second):
+    os.setxattr("jobs/finished.csv", FINISHED, second["seal"].encode())
+    summary = cnewscls.classify("jobs/crawl/b.csv", "jobs/finished.csv", model="several")
+    assert (summary["files"]["skipped"], summary["rows"]) == (1, 8)
+
+
+def test_work_with_an_early_exit_is_another_model_s(second):
+    with pytest.raises(OutputError, match="another model"):
+        done_and_skipped("jobs/early-exit", "early-exit")
+    assert done_and_skipped("jobs/early-exit", "early-exit", keep_finished=True) == (0, 2)
+    assert done_and_skipped("jobs/early-exit", "early-exit", overwrite=True) == (2, 0)
+    assert not cnewscls.classify("jobs/in.parquet", "jobs/early-exit.parquet", model="early-exit")[
+        "resumed_rows"
+    ]
+
+
+def test_an_older_folder_s_output_is_replaced_unasked_only_once_its_input_is_known(second):
+    shutil.copytree("jobs/crawl", "other", copy_function=shutil.copy)
+    with pytest.raises(InputError, match="2 of 2 files failed"):
+        cnewscls.classify("other", "jobs/plain", model="several")
+    assert done_and_skipped("jobs/plain", "several") == (0, 2)
+    os.utime("jobs/crawl/b.csv")
+    assert done_and_skipped("jobs/plain", "several") == (1, 1)
+
+
+def test_an_older_folder_is_written_in_another_format_without_doubling_its_rows(second):
+    assert done_and_skipped("jobs/plain", "several", output_format="jsonl", overwrite=True) == (2, 0)
+    assert names_in(Path("jobs/plain")) == ["_SUCCESS", "b.jsonl", "day=1/a.jsonl"]
+
+
 def test_a_new_option_is_stored_only_when_it_is_set():
     @dataclasses.dataclass(frozen=True)
     class Later(ColumnOptions):
         added: int = setting(0, "An option of a later release.")
 
-    assert stored(Later()) == {"top_k": 1, "min_confidence": 0.0, "probabilities": False, "prefix": "pred_"}
-    assert stored(Later(added=1)) == stored(Later()) | {"added": 1}
+    assert (stored(Later(top_k=2)), stored(Later(added=1))) == ({"top_k": 2}, {"added": 1})
