@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Train into a dated folder, export, compare with the model in use, and switch over unless the new one is
-# significantly worse. Jobs such as nightly.sh name the link MODELS/current. Nothing is deleted, so a running
-# job keeps its model.
+# significantly worse or has lost a class. Rows of HELD_OUT that either model learnt from are left out. Jobs such
+# as nightly.sh name the link MODELS/current. Nothing is deleted, so a running job keeps its model.
 #
 #   jobs/retrain.sh models held-out.csv --train news.csv --cascade -- --by publisher
 set -euo pipefail
@@ -45,6 +45,9 @@ if [[ -L $current ]]; then
     evaluate+=(--against "$current")
 fi
 cnewscls "${evaluate[@]}" --model "$new" >"$new/evaluation.json"
+if grep -q '"training_fit":' "$new/evaluation.json"; then
+    refuse "Not switched: the new model learnt from every row of $held_out. Name other rows to test it on."
+fi
 
 # Moving a link into the folder is one rename. `ln -sf` may leave a moment with no link, and macOS has no `mv -T`.
 ln -s "$name" "$new/current"

@@ -27,6 +27,7 @@ def command(input: str, output: str, model: str, **options: Any) -> None:
     \b
     Examples:
       cnewscls review crawl/ check.xlsx --rows 100
+      cnewscls review crawl/ second.xlsx --each-class --rows 240 --known check.xlsx
       cnewscls review labelled/ doubts.csv --unsure --keep-columns url
     """
     from cnewscls.batch.review import review
@@ -34,6 +35,7 @@ def command(input: str, output: str, model: str, **options: Any) -> None:
     with show_progress() as progress:
         result = review(input, output, model=model, progress=progress, **options)
     how = "drawn at random" if result["random"] else "the least confident first"
+    how += " within each predicted class" * options["each_class"]
     evaluate = shlex.join(
         ["cnewscls", "evaluate", result["output"], *["--model", model] * (model != "model")]
     )

@@ -3,26 +3,24 @@
 import heapq
 import logging
 import sys
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from cnewscls.errors import InputError
-from cnewscls.evaluation import metrics
+from cnewscls.errors import InputError, without_secrets
+from cnewscls.evaluation import metrics, seen
 from cnewscls.evaluation.comparison import compare
-from cnewscls.evaluation.metrics import Answers, Metrics
-from cnewscls.evaluation.thresholds import precision_thresholds, threshold_for
-from cnewscls.formats.atomic import is_stream
-from cnewscls.formats.labelled import LabelRules, read_labelled
-from cnewscls.formats.sheets import is_random_sample
-from cnewscls.formats.source import find_column
+from cnewscls.evaluation.metrics import ACCURACY, AGREEMENT, TRAINING_FIT, Answers, Metrics
+from cnewscls.evaluation.thresholds import precision_thresholds, recall_thresholds, threshold_for
+from cnewscls.formats.labelled import LabelledSource, LabelRules, read_labelled
 from cnewscls.inference.scorer import Scorer
 from cnewscls.inference.scores import UNSURE
+from cnewscls.settings.evaluating import USUAL_PRECISION, EvaluateOptions
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
@@ -30,6 +28,19 @@ from cnewscls.settings.reading import ReadOptions
 logger = logging.getLogger(__name__)
 
 MISTAKES = 10
+# The kinds of row, from the best test to the worst. Only the rows of the best kind in a file are scored.
+RANDOM, CHOSEN, TRAINED = range(3)
+
+
+class Model(NamedTuple):
+    scorer: Scorer
+    trained_on: np.ndarray  # fingerprints of texts
+
+
+class Scored(NamedTuple):
+    batch: pa.RecordBatch
+    answers: list[Answers]  # for each model
+    kinds: np.ndarray
 
 
 class Mistake(NamedTuple):
@@ -49,16 +60,24 @@ class Evaluation:
 
 @dataclass
 class Results:
-    """`parts[batch][scorer]` are the answers; `mistakes` are the first scorer's, most confident first."""
+    """`parts[batch][model]` are the answers; `mistakes` are the first model's, most confident first."""
 
     group_column: str | None
-    rows: int = 0
+    kind: int = TRAINED  # the best so far
+    rows: Counter[int] = field(default_factory=Counter)  # of each kind
+    by_llm: bool = False
     groups: list[str] = field(default_factory=list)
     parts: list[list[Answers]] = field(default_factory=list)
     mistakes: list[Mistake] = field(default_factory=list)
 
-    def add(self, batch: pa.RecordBatch, answers: list[Answers]) -> None:
-        self.rows += len(batch)
+    def add(self, batch: pa.RecordBatch, answers: list[Answers], kinds: np.ndarray) -> None:
+        self.rows.update(kinds.tolist())
+        if (best := int(kinds.min())) < self.kind:
+            self.kind, self.by_llm, self.groups, self.parts, self.mistakes = best, False, [], [], []
+        if not len(rows := np.flatnonzero(kinds == self.kind)):
+            return
+        batch, answers = batch.take(rows), [one.take(rows) for one in answers]
+        self.by_llm |= bool(_column(batch, "by_llm", False).any())
         self.parts.append(answers)
         if self.group_column is not None:
             self.groups += [
@@ -67,104 +86,144 @@ class Results:
         found = self.mistakes + list(_worst(batch, answers[0]))
         self.mistakes = heapq.nlargest(MISTAKES, found, key=lambda mistake: mistake.confidence)
 
-    def answers(self, scorer: int) -> Answers:
-        return Answers.join([part[scorer] for part in self.parts])
+    def answers(self, model: int) -> Answers:
+        name = TRAINING_FIT if self.kind == TRAINED else AGREEMENT if self.by_llm else ACCURACY
+        return replace(Answers.join([part[model] for part in self.parts]), score_name=name)
 
 
 def evaluate(
     data: str,
-    scorer: Scorer,
+    models: Sequence[Model],
     reading: ReadOptions,
-    *,
-    target_precision: float,
-    by_label: bool = False,
-    sublabel_column: str | None = None,
-    by: str | None = None,
-    old: Scorer | None = None,
+    options: EvaluateOptions,
     progress: Progress = silent,
 ) -> Evaluation:
-    """With `by_label`, each label gets a threshold of its own for the target precision."""
-    keep, columns = [] if by is None else [by], scorer.manifest.text_columns
-    rules = _label_rules(data, scorer, reading, sublabel_column)
+    """`models` are the one to score and, with --against, the old one."""
+    manifest, name = models[0].scorer.manifest, without_secrets(data)
+    keep, columns = [] if options.by is None else [options.by], manifest.text_columns
+    rules = _label_rules(models[0].scorer, options)
     with read_labelled(
-        data, reading, labels=scorer.labels, trained_columns=columns, keep=keep, rules=rules
+        data, reading, labels=manifest.labels, trained_columns=columns, keep=keep, rules=rules
     ) as source:
-        if old and old.manifest.text_columns != columns and source.text_columns:
+        if models[-1].scorer.manifest.text_columns != columns and source.text_columns:
             logger.warning(
                 "The two models were trained on different columns; both read %s.",
                 ", ".join(source.text_columns),
             )
-        scorers = [scorer, old] if old else [scorer]
-        results = score_batches(source.batches(), scorers, f"keep:{by}" if keep else None, progress)
-    if not results.rows:
-        raise InputError(f"{data} has no labelled rows. Check the path, or pass --format.")
+        results = score_batches(source.batches(), models, f"keep:{keep[0]}" if keep else None, progress)
+    if not results.parts:
+        raise InputError(f"{name} has no labelled rows. Check the path, or pass --format.")
+    _check_training_rows(name, results, options)
     answers = results.answers(0)
-    found: Metrics = metrics.summarise(answers) | {
-        "skipped": {"blank": source.blank, "bad": len(source.bad)},
-        "target": {
-            "precision": target_precision,
-            "reached": threshold_for(answers, target_precision),
-        },
-    }
-    if by_label:
-        found["target"]["labels"] = precision_thresholds(answers, target_precision)
-    if source.is_sheet:
-        found["skipped"]["unfilled"] = source.unfilled
-        found["random_sample"] = is_random_sample(source.column_names)
+    found = metrics.summarise(answers)
+    _describe_sample(found, source, results, float(answers.weights.sum()))
+    if results.kind != TRAINED:
+        found["target"] = _target(answers, options)
     if keep:
-        found["by"] = {"column": by, "groups": _by_group(answers, results.groups)}
-    if old:
+        found["by"] = {"column": options.by, "groups": _by_group(answers, results.groups)}
+    if len(models) > 1:
         found["against"] = compare(answers, results.answers(1))
     return Evaluation(found, results.mistakes)
 
 
 def score_batches(
-    batches: Iterable[pa.RecordBatch], scorers: Sequence[Scorer], group_column: str | None, progress: Progress
+    batches: Iterable[pa.RecordBatch], models: Sequence[Model], group_column: str | None, progress: Progress
 ) -> Results:
     results = Results(group_column)
-    for batch, answers in _scored(batches, scorers):
-        results.add(batch, answers)
-        progress(f"Scored {results.rows:,} rows", None)
+    for scored in _scored(batches, models):
+        results.add(*scored)
+        progress(f"Scored {results.rows.total():,} rows", None)
     return results
 
 
-def _label_rules(data: str, scorer: Scorer, reading: ReadOptions, sublabel_column: str | None) -> LabelRules:
+def _label_rules(scorer: Scorer, options: EvaluateOptions) -> LabelRules:
     """The model's own. Its sublabel column is read where the data has one of that name."""
-    manifest = scorer.manifest
-    if not sublabel_column and (trained := manifest.settings.get("sublabel_column")) and not is_stream(data):
-        with read_labelled(
-            data, reading, labels=scorer.labels, trained_columns=manifest.text_columns
-        ) as source:
-            sublabel_column = find_column(source.column_names, trained)
     return LabelRules(
-        scorer.task.multi_label, scorer.task.separator, manifest.level_separator, sublabel_column
+        scorer.task.multi_label,
+        scorer.task.separator,
+        scorer.task.level_separator,
+        options.sublabel_column or scorer.manifest.settings.get("sublabel_column"),
+        label_from=options.label_from,
+        sublabels_needed=options.sublabel_column is not None,
     )
 
 
-def _scored(
-    batches: Iterable[pa.RecordBatch], scorers: Sequence[Scorer]
-) -> Iterator[tuple[pa.RecordBatch, list[Answers]]]:
+def _check_training_rows(name: str, results: Results, options: EvaluateOptions) -> None:
+    who, trained = "one of the models" if options.against else "the model", results.rows[TRAINED]
+    wanted = (options.against, options.save_thresholds, options.target_precision, options.target_recall)
+    if results.kind == TRAINED:
+        finding = f"{name}: {who} was trained on every row, so they can test nothing."
+        if any(value is not None for value in wanted):
+            raise InputError(f"{finding} Label other rows, which `cnewscls review --known` can draw.")
+        logger.warning("%s", finding)
+    elif trained:
+        rows = f"{trained:,} of the {results.rows.total():,} rows"
+        logger.warning("%s: %s was trained on %s, which are left out.", name, who, rows)
+
+
+def _describe_sample(found: Metrics, source: LabelledSource, results: Results, weight: float) -> None:
+    """Add which rows were left out, and how far the others stand for the input that they were drawn from."""
+    found["skipped"] = {"blank": source.blank, "bad": len(source.bad)}
+    for kind, reason in ((CHOSEN, "chosen"), (TRAINED, "trained")):
+        if kind > results.kind and results.rows[kind]:
+            found["skipped"][reason] = results.rows[kind]
+    if source.is_sheet:
+        found["skipped"]["unfilled"] = source.unfilled
+    if (source.is_sheet or results.rows[CHOSEN]) and results.kind != TRAINED:
+        found["random_sample"] = results.kind == RANDOM
+    if source.unchecked and results.kind != TRAINED:
+        # That part of the input may be all right, or all wrong.
+        share = source.unchecked.total() / (source.unchecked.total() + weight)
+        key = f"{metrics.score_name_of(found)}_interval"
+        found[key] = [found[key][0] * (1 - share), found[key][1] * (1 - share) + share]
+        found["unchecked"] = {"classes": list(source.unchecked), "share": share}
+
+
+def _target(answers: Answers, options: EvaluateOptions) -> Metrics:
+    if options.target_recall is not None:
+        return {"recall": options.target_recall, "labels": recall_thresholds(answers, options.target_recall)}
+    precision = USUAL_PRECISION if options.target_precision is None else options.target_precision
+    target: Metrics = {"precision": precision, "reached": threshold_for(answers, precision)}
+    if options.save_thresholds:
+        target["labels"] = precision_thresholds(answers, precision)
+    return target
+
+
+def _scored(batches: Iterable[pa.RecordBatch], models: Sequence[Model]) -> Iterator[Scored]:
     """In input order, with a bounded number of batches in memory."""
-
-    def score(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, list[Answers]]:
-        gold, found = metrics.gold_labels(batch["label"]), (scorer.score(batch["text"]) for scorer in scorers)
-        return batch, [Answers.of(gold, one.probabilities, one.task, one.status == UNSURE) for one in found]
-
-    cores = usable_cores()
+    cores, first = usable_cores(), models[0].scorer
     pool = ThreadPoolExecutor(cores)
-    running: deque[Future[tuple[pa.RecordBatch, list[Answers]]]] = deque()
+    running: deque[Future[Scored]] = deque()
     try:
         for batch in batches:
             # A test file is often a single batch, so each is shared out. A GPU wants them whole.
-            shares = max(cores, batch.nbytes // scorers[0].batch_bytes) if scorers[0].device == "cpu" else 1
+            shares = max(cores, batch.nbytes // first.batch_bytes) if first.device == "cpu" else 1
             size = len(batch) // shares + 1
-            running += [pool.submit(score, batch.slice(start, size)) for start in range(0, len(batch), size)]
+            running += [
+                pool.submit(_score, batch.slice(at, size), models) for at in range(0, len(batch), size)
+            ]
             while len(running) > 2 * cores:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _score(batch: pa.RecordBatch, models: Sequence[Model]) -> Scored:
+    gold, weights = metrics.gold_labels(batch["label"]), _column(batch, "weight", 1.0)
+    answers, kinds = [], np.where(_column(batch, "chosen", False), CHOSEN, RANDOM)
+    for scorer, trained_on in models:
+        cleaned = scorer.cleaner(batch["text"], scorer.max_chars)
+        kinds[seen.among(cleaned.texts, trained_on)] = TRAINED
+        scores = scorer.score_cleaned(cleaned)
+        found = Answers.of(gold, scores.probabilities, scores.task, scores.status == UNSURE)
+        answers.append(replace(found, weights=weights))
+    return Scored(batch, answers, kinds)
+
+
+def _column(batch: pa.RecordBatch, name: str, otherwise: float) -> np.ndarray:
+    return np.array(batch[name]) if name in batch.schema.names else np.full(len(batch), otherwise)
 
 
 def _worst(batch: pa.RecordBatch, answers: Answers) -> Iterator[Mistake]:

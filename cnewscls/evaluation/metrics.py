@@ -180,6 +180,8 @@ def summarise(answers: Answers) -> Metrics:
         metrics["multi_label"] = True
     if answers.weighted:
         metrics["weighted"] = True
+        if answers.score_name != TRAINING_FIT:
+            _add_class_intervals(per_class, answers)
     if answers.task.level_separator:
         metrics["parent"] = summarise(answers.at_first_level())
     return metrics
@@ -252,6 +254,15 @@ def class_scores(answers: Answers) -> dict[str, Metrics]:
     }
 
 
+def _add_class_intervals(per_class: dict[str, Metrics], answers: Answers) -> None:
+    """With weights, a class's count of rows no longer shows how well its scores are known."""
+    true, given = answers.weights @ answers.gold, answers.predicted.tocsc()
+    for place, scores in enumerate(per_class.values()):
+        rows = effective_rows(answers.weights[given[:, [place]].indices])
+        scores["precision_interval"] = interval(scores["precision"], rows)
+        scores["recall_interval"] = recall_interval(scores["recall"], float(true[place]), answers.weights)
+
+
 def _confusion(answers: Answers) -> Metrics:
     """With several labels, each label that a row missed is paired with each that it got wrongly."""
     gold, predicted = answers.gold.astype(np.int64), answers.predicted.astype(np.int64)
@@ -279,6 +290,11 @@ def interval(share: float, rows: float) -> list[float]:
     if rows == 0:
         return [0.0, 1.0]
     return [max(0.0, float(wilson(share, rows, -Z_95))), min(1.0, float(wilson(share, rows, Z_95)))]
+
+
+def recall_interval(recall: float, class_weight: float, weights: np.ndarray) -> list[float]:
+    """A class's missed rows may lie wherever the sample is thinnest, so the heaviest row is the unit."""
+    return interval(recall, class_weight / float(weights.max()))
 
 
 def wilson(share: Any, rows: Any, z: float) -> Any:

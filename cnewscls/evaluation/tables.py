@@ -1,12 +1,13 @@
 """Metrics in words and cells, for the terminal and the report alike. A table starts with its header."""
 
 from cnewscls.evaluation.metrics import AGREEMENT, TRAINING_FIT, Metrics, score_name_of
+from cnewscls.formats.label_set import some
 
 Table = list[list[str]]
-MOST_NAMED = 10
 MOST_CLASSES = 60  # in the table of scores
 MOST_IN_MATRIX = 20
 MOST_PAIRS = 20
+_SKIPPED = {"trained": "training rows", "chosen": "not drawn at random"}
 
 
 def percent(share: float | None) -> str:
@@ -41,13 +42,15 @@ def class_table(metrics: Metrics) -> Table:
     classes = list(metrics["per_class"].items())
     if len(classes) > MOST_CLASSES:
         classes.sort(key=lambda item: (not item[1]["support"], item[1]["f1"], -item[1]["support"]))
-    return [["Class", "Precision", "Recall", "F1", "Rows"]] + [
+    ranged = [key for key in ("precision", "recall") if f"{key}_interval" in classes[0][1]]
+    return [["Class", "Precision", "Recall", "F1", "Rows", *(f"95% interval of {key}" for key in ranged)]] + [
         [
             name,
             percent(scores["precision"] if scores["predicted"] else None),
             percent(scores["recall"] if scores["support"] else None),
             percent(scores["f1"] if scores["support"] else None),
             f"{scores['support']:,}",
+            *(between(scores[f"{key}_interval"]) for key in ranged),
         ]
         for name, scores in classes[:MOST_CLASSES]
     ]
@@ -87,15 +90,11 @@ def confused_pairs(metrics: Metrics) -> tuple[str, Table]:
     shown = sorted(pairs, key=lambda pair: -pair[0])[:MOST_PAIRS]
     covered, wrong = (sum(count for count, _, _ in part) for part in (shown, pairs))
     whole = f"{wrong:,} such mistakes" if metrics.get("multi_label") else f"{_rows(wrong)} labelled wrongly"
-    support = metrics["per_class"]
-    return (
-        f"The most confused pairs of classes, with {covered:,} of the {whole}.",
-        [["True class", "Taken for", "Rows", "Share of class"]]
-        + [
-            [name, answer, f"{count:,}", percent(count / support[name]["support"])]
-            for count, name, answer in shown
-        ],
-    )
+    table = [["True class", "Taken for", "Rows", "Share of class"]]
+    for count, name, answer in shown:
+        share = None if metrics.get("weighted") else count / metrics["per_class"][name]["support"]
+        table.append([name, answer, f"{count:,}", percent(share)])
+    return f"The most confused pairs of classes, with {covered:,} of the {whole}.", table
 
 
 def coverage_table(metrics: Metrics) -> Table:
@@ -120,6 +119,11 @@ def group_table(by: Metrics) -> Table:
 
 
 def target_advice(target: Metrics) -> str:
+    if "recall" in target:
+        return (
+            f"For {100 * target['recall']:g}% recall, each label has a threshold of its own, which "
+            "--save-thresholds writes for `classify --thresholds`."
+        )
     wanted, kept = f"{100 * target['precision']:g}% precision", target["reached"]
     if kept is None:
         return f"No useful threshold gives {wanted} on these rows."
@@ -130,22 +134,38 @@ def target_advice(target: Metrics) -> str:
 
 
 def threshold_table(target: Metrics) -> Table:
-    return [["Label", "Threshold", "Rows kept", "Precision"]] + [
-        [label, f"{kept['threshold']:g}", f"{kept['rows']:,}", percent(kept["precision"])]
-        for label, kept in list(target["labels"].items())[:MOST_CLASSES]
+    table = [
+        ["Label", "Threshold", "Rows kept", "Precision", *["Recall", "95% interval"] * ("recall" in target)]
     ]
+    for label, kept in list(target["labels"].items())[:MOST_CLASSES]:
+        recall = [percent(kept["recall"]), between(kept["recall_interval"])] if "recall" in target else []
+        table.append(
+            [label, f"{kept['threshold']:g}", f"{kept['rows']:,}", percent(kept["precision"]), *recall]
+        )
+    return table
 
 
 def verdict(metrics: Metrics) -> str:
     old = metrics["against"]
-    finding = (
-        "No significant difference" if old["verdict"] == "undecided" else f"Significantly {old['verdict']}"
-    )
+    if old["lost_classes"]:
+        finding = f"Has lost {lost_classes(old)}. In all,"
+    elif old["verdict"] == "undecided":
+        finding = "No significant difference"
+    else:
+        finding = f"Significantly {old['verdict']}"
     return (
-        f"{finding} against the old model: {score_name_of(old)} {score(old)} before, "
-        f"{score(metrics)} now; {_rows(old['fixed'])} fixed, {old['broken']:,} broken "
-        f"(exact McNemar test, p = {old['p_value']:.2g})."
+        f"{finding} against the old model: {score_name_of(old)} {score(old)} before, {score(metrics)} now; "
+        f"{_rows(old['fixed'])} fixed, {old['broken']:,} broken "
+        f"({'weighted' if metrics.get('weighted') else 'exact'} McNemar test, p = {old['p_value']:.2g})."
     )
+
+
+def lost_classes(against: Metrics) -> str:
+    lost = [
+        f"{label} (recall {percent(scores['old_recall'])} before, {percent(scores['recall'])} now)"
+        for label, scores in against["lost_classes"].items()
+    ]
+    return f"the class{'es' * (len(lost) > 1)} {some(lost)}"
 
 
 def caveats(metrics: Metrics) -> list[str]:
@@ -166,28 +186,28 @@ def caveats(metrics: Metrics) -> list[str]:
         )
     if not metrics.get("random_sample", True):
         notes.append(
-            "This sheet is not a random sample: `review --unsure` chose the hardest rows, so the feed's "
-            "accuracy is probably higher. To measure it, run `review` without --unsure."
+            "These rows are not a random sample: they were chosen for being hard, so the feed's score is "
+            "probably higher. To measure it, run `review` without --unsure."
+        )
+    if unchecked := metrics.get("unchecked"):
+        notes.append(
+            f"No row is filled in where the suggestion is {some(unchecked['classes'])}. That is "
+            f"{percent(unchecked['share'])} of the input, which only the overall interval allows for."
         )
     if unknown := metrics["unknown_labels"]:
         rows = sum(metrics["per_class"][name]["support"] for name in unknown)
-        notes.append(f"Labels unknown to the model count as wrong ({_rows(rows)}): {_some(unknown)}.")
+        notes.append(f"Labels unknown to the model count as wrong ({_rows(rows)}): {some(unknown)}.")
     if metrics["unscored"]:
         notes.append(
             f"Texts that are empty once cleaned, or oversized, count as wrong ({_rows(metrics['unscored'])})."
         )
     if absent := metrics["absent_labels"]:
-        notes.append(f"Classes with no rows here are left out of macro F1: {_some(absent)}.")
+        notes.append(f"Classes with no rows here are left out of macro F1: {some(absent)}.")
     for kind, rows in metrics.get("skipped", {}).items():
         if rows:
-            notes.append(f"Skipped as {kind}, and not counted: {_rows(rows)}.")
+            notes.append(f"Skipped as {_SKIPPED.get(kind, kind)}, and not counted: {_rows(rows)}.")
     return notes
 
 
 def _rows(count: int) -> str:
     return f"{count:,} row{'s' * (count != 1)}"
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - MOST_NAMED
-    return ", ".join(names[:MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

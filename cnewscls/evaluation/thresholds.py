@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnewscls.evaluation.metrics import Answers, Metrics, kept_at, wilson
+from cnewscls.evaluation.metrics import Answers, Metrics, effective_rows, kept_at, recall_interval, wilson
 
 STEPS = 10_000  # a threshold has four decimals, so the one that is printed is the one that was measured
 USEFUL_ROWS = 10  # a threshold that keeps fewer, and less than half, shows nothing
@@ -19,6 +19,7 @@ class Kept(NamedTuple):
     rows: np.ndarray
     effective_rows: np.ndarray
     precision: np.ndarray
+    found: np.ndarray  # the weight of the rows that are right
 
     @classmethod
     def of(cls, confidence: np.ndarray, right: np.ndarray, weights: np.ndarray) -> "Kept":
@@ -27,7 +28,7 @@ class Kept(NamedTuple):
             np.bincount(steps, values, STEPS)[::-1].cumsum()[::-1]
             for values in (None, weights, weights**2, weights * right)
         )
-        return cls(rows, total**2 / np.where(rows, squares, 1), found / np.where(rows, total, 1))
+        return cls(rows, total**2 / np.where(rows, squares, 1), found / np.where(rows, total, 1), found)
 
     def reaches(self, precision: float, out_of: int) -> np.ndarray:
         useful = self.rows >= max(1, min(USEFUL_ROWS, math.ceil(out_of / 2)))
@@ -48,7 +49,7 @@ def precision_thresholds(answers: Answers, precision: float) -> dict[str, Metric
     It is the lowest that does so with some room for chance or, on few rows, the one with the most room.
     """
     thresholds = {}
-    for label, kept in _by_label(answers):
+    for label, kept, _ in _by_label(answers):
         met = kept.reaches(precision, kept.rows[0])
         if not met.any():
             thresholds[label] = {"threshold": 1.0, "rows": 0, "precision": None}
@@ -64,10 +65,37 @@ def precision_thresholds(answers: Answers, precision: float) -> dict[str, Metric
     return thresholds
 
 
-def _by_label(answers: Answers) -> Iterator[tuple[str, Kept]]:
+def recall_thresholds(answers: Answers, recall: float) -> dict[str, Metrics]:
+    """For each label that has rows, the threshold that should find this share of them among other rows.
+
+    It is the highest that does so with some room for chance or, where none does, one that finds all it can.
+    """
+    task, thresholds = answers.task, {}
+    for label, kept, true in _by_label(answers):
+        if not len(true) or label == task.other:
+            continue
+        share = kept.found / true.sum()
+        if (safe := wilson(share, effective_rows(true), -MARGIN) >= recall).any():
+            step = int(np.flatnonzero(safe)[-1])
+        elif task.multi_label or task.other:
+            step = int(np.flatnonzero(kept.found == kept.found[0])[-1])
+        else:
+            step = 0  # only a row's best label is given, so even this threshold adds no unlikely row
+        thresholds[label] = {
+            "threshold": step / STEPS,
+            "rows": int(kept.rows[step]),
+            "precision": float(kept.precision[step]) if kept.rows[step] else None,
+            "recall": (found := min(1.0, round(float(share[step]), 9))),
+            "recall_interval": recall_interval(found, float(true.sum()), answers.weights),
+        }
+    return thresholds
+
+
+def _by_label(answers: Answers) -> Iterator[tuple[str, Kept, np.ndarray]]:
+    """Each label, the rows with the status `ok` that its thresholds keep, and the weights of its true rows."""
     sure = np.flatnonzero(~answers.unsure)
-    given, gold = answers.candidates[sure].tocsc(), answers.gold[sure].tocsc()
+    given, gold = answers.candidates[sure].tocsc(), answers.gold.tocsc()
     for place, label in enumerate(answers.task.labels):
-        column = given[:, [place]]
-        right = np.isin(column.indices, gold[:, [place]].indices)
-        yield label, Kept.of(column.data, right, answers.weights[sure[column.indices]])
+        column, true = given[:, [place]], gold[:, [place]].indices
+        rows = sure[column.indices]
+        yield label, Kept.of(column.data, np.isin(rows, true), answers.weights[rows]), answers.weights[true]

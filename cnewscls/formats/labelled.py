@@ -1,19 +1,20 @@
 """Labelled rows from any format, for training, evaluating and auditing."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
-from cnewscls.errors import InputError, without_secrets
+from cnewscls.errors import InputError, UsageError, without_secrets
 from cnewscls.formats import sampling
-from cnewscls.formats.labels import UNDECLARED, LabelColumn, LabelRules, joiner_of
+from cnewscls.formats.label_set import LabelSet, joined_labels
+from cnewscls.formats.labels import UNDECLARED, LabelColumns, LabelRules
 from cnewscls.formats.location import is_many, join
 from cnewscls.formats.reader import open_sources
 from cnewscls.formats.source import (
@@ -35,6 +36,7 @@ __all__ = ["LabelRules", "LabelledSource", "read_labelled"]
 log = logging.getLogger(__name__)
 
 _VISIBLE = r"[^\s\p{Z}\p{Cc}\x{FEFF}]"
+_FLAGS = ({"0", "1"}, {"false", "true"})
 _ONE_LABEL = LabelRules()
 _CLASS_ROWS = 3  # a label with fewer rows, all of them bad, is more likely a slip than a class
 
@@ -43,7 +45,7 @@ class LabelledSource:
     """Batches of `text`, `label`, `row`, `keep:<name>` and, from a folder, a glob or a zip, `file`.
 
     A sheet that has what they need adds `weight`, `by_llm` and `chosen`, which `sampling.py` explains.
-    `blank`, `bad`, `unfilled`, `unchecked`, `is_sheet` and `column_names` are complete after the last batch.
+    `blank`, `bad`, `unfilled`, `unchecked` and `is_sheet` are complete after the last batch.
     """
 
     def __init__(self, path: str, sources: Iterator[Source], keep: Sequence[str], rules: LabelRules) -> None:
@@ -51,19 +53,17 @@ class LabelledSource:
         self._name, self._keep, self._rules = without_secrets(path), keep, rules
         self._sources, self._request = chain([first], sources), first.request
         self._many = is_many(path) or not first.stream or first.stream.location != path
-        self._rows, self._kept = 0, Counter[str]()
+        self._found = LabelSet([*first.request.labels, *rules.declared, *rules.declared.values()])
         self.is_sheet = is_review_sheet(first.schema.names)
         # A sheet's `text` says nothing about the columns of the feed that it was drawn from.
         self.text_columns = first.text_columns if first.has_header and not self.is_sheet else ()
-        self.column_names: list[str] = list(first.schema.names)
         self.bad = first.request.bad
         self.blank = self.unfilled = 0
         self.unchecked = Counter[str]()  # the weight of each suggested class that has no filled row
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        for source in self._sources:
-            self.column_names[:] = dict.fromkeys([*self.column_names, *source.schema.names])
-            yield from self._batches(source)
+        batches = chain.from_iterable(map(self._batches, self._sources))
+        yield from _one_row_a_text(batches) if self._rules.multi_label else batches
         for message in self.bad:
             log.warning("Skipped %s", message)
         if self.bad or self.blank:
@@ -75,26 +75,33 @@ class LabelledSource:
     def _batches(self, source: Source) -> Iterator[pa.RecordBatch]:
         sheet = is_review_sheet(source.schema.names)
         self.is_sheet |= sheet
-        rules = replace(self._rules, sublabel_column=None) if sheet else self._rules
-        labels = LabelColumn(source, _label_columns(source, rules, sheet), rules, self._kept)
+        weighted, parts = sampling.is_weighted(source), source.numbered()
+        if weighted:
+            parts = _whole(parts)
+        if (first := next(parts, None)) is None:
+            return
+        parts, labels = chain([first], parts), self._label_columns(source, first)
+        if len(labels.columns) > 1:
+            labels.find_flag_columns(held := list(parts))
+            parts = iter(held)
         kept = {f"keep:{name}": _column(source, name, "its exact name") for name in self._keep}
-        weighted = sampling.is_weighted(source)
-        for part in _whole(source) if weighted else source.numbered():
+        for part in parts:
             texts, cells = source.texts(part.batch), labels.cells(part)
             if sheet and source.unit == "line":
-                texts, cells = without_formula_guard(texts), [without_formula_guard(cells[0])]
+                texts, cells = without_formula_guard(texts), list(map(without_formula_guard, cells))
             wanted = _visible(texts)
             self.blank += int((~wanted).sum())
             if sheet:
                 self.unfilled += int((wanted & ~_visible(cells[0])).sum())
                 wanted = wanted & _visible(cells[0])
             names, usable = labels.read(part, cells, wanted)
-            self._rows += int(usable.sum())
             columns = {"text": texts, "label": names, "row": part.numbers.astype(np.int64)}
             columns |= {key: join_text(part.batch, [name]).cast(pa.string()) for key, name in kept.items()}
             columns |= sampling.origins(source, part, cells[0])
             if weighted:
-                columns["weight"], unchecked = sampling.weights(source, part, usable, rules.label_separator)
+                columns["weight"], unchecked = sampling.weights(
+                    source, part, usable, self._rules.label_separator
+                )
                 self.unchecked += unchecked
             if self._many:
                 columns["file"] = _files(source, part)
@@ -102,32 +109,48 @@ class LabelledSource:
             if usable.any():
                 yield batch if usable.all() else batch.filter(usable)
 
+    def _label_columns(self, source: Source, first: Part) -> LabelColumns:
+        """The flags apply where they fit. `first` are the file's first rows."""
+        rules, names = self._rules, column_names(source.schema, source.paths)
+        if is_review_sheet(source.schema.names):
+            return LabelColumns(source, [_column(source, "label", "")], None, rules, self._found)
+        wanted = source.request.options.label_columns
+        columns = [find_column(names, name) for name in wanted] or [find_label_column(names, ())]
+        cells = set(join_text(first.batch, [columns[0]]).to_pylist()) if columns[0] else set()
+        # Beside files that are each one class, a file such as that of --val may have labels of its own.
+        if source.class_name and (self._many or not cells & self._found.known):
+            columns = []
+        found = _checked(source, columns)
+        sublabel = rules.sublabel_column and find_column(names, rules.sublabel_column)
+        already_joined = any((rules.level_separator or "-") in cell for cell in cells)
+        if rules.sublabel_column and rules.sublabels_needed and not already_joined:
+            sublabel = _column(source, rules.sublabel_column, "--sublabel-column")
+        return LabelColumns(source, found, sublabel, rules, self._found)
+
     def _check_outcome(self) -> None:
         """Some faults show only in all the rows together."""
-        if self.is_sheet and not self._rows and not self.bad:
+        found, rows = self._found, self._found.all_rows
+        if self.is_sheet and not rows and not self.bad:
             raise InputError(
                 f"{self._name}: no row has a label yet. Fill in the `label` column, and save it."
             )
         # Rows of other labels than those of --labels are left out at the user's wish.
         declared = self._rules.declared.values()
         bad = [message for message in self.bad if not message.endswith(f"{UNDECLARED}.")]
-        lost = [name for name, rows in self._request.bad_labels.items() if rows >= _CLASS_ROWS]
-        if len(bad) > self._rows:
-            raise self._too_much_skipped(f"{len(bad):,} of its {len(bad) + self._rows:,} rows", bad[0])
+        lost = [name for name, count in self._request.bad_labels.items() if count >= _CLASS_ROWS]
+        if len(bad) > rows:
+            raise self._too_much_skipped(f"{len(bad):,} of its {len(bad) + rows:,} rows", bad[0])
         if lost := [
-            name for name in lost if name and name not in self._kept and (not declared or name in declared)
+            name for name in lost if name and name not in found.rows and (not declared or name in declared)
         ]:
             raise self._too_much_skipped(f"every row of the class {lost[0]!r}", self.bad[0])
-        if declared:
-            return
-        labels = set(self._kept)
-        for label in sorted(labels - set(self._request.labels)):
-            if joiner := joiner_of(label, labels, self._rules):
-                self._request.warn(
-                    f"{self._name}: the label {label!r} is made of other labels. If its rows have several, "
-                    f"train with --multi-label --label-separator '{joiner}'."
-                )
-                break
+        if self._rules.multi_label and {name.lower() for name in found.rows.keys() - found.known} in _FLAGS:
+            raise InputError(
+                f"{self._name}: the labels are {' and '.join(found.rows)}, which look like flags. Store the "
+                "labels' names, name each flag's column with --label-column, or pass --class-list."
+            )
+        for doubt in found.doubts(self._rules.level_separator):
+            self._request.warn(f"{self._name}: {doubt}")
 
     def _too_much_skipped(self, what: str, first: str) -> InputError:
         return InputError(
@@ -147,16 +170,37 @@ def read_labelled(
     rules: LabelRules = _ONE_LABEL,
 ) -> Iterator[LabelledSource]:
     """A file; or a folder, glob or zip that holds labelled files, or one folder a class."""
-    request = Request(options, labels, trained_columns, needs_labels=True)
+    if len(options.label_columns) > 1 and not rules.multi_label:
+        raise UsageError(
+            "Several --label-column flags need --multi-label. For labels in two levels, name the second "
+            "column with --sublabel-column."
+        )
+    request = Request(options, labels, trained_columns, needs_labels=True, label_from=rules.label_from)
     with closing(open_sources(path, request)) as sources:
         yield LabelledSource(path, sources, keep, rules)
 
 
-def _whole(source: Source) -> list[Part]:
+def _one_row_a_text(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Each text's first row, with the labels of all its rows. They may be anywhere, so all are held."""
+    held, start = deque(batches), 0
+    texts = (text.strip().encode() for batch in held for text in batch["text"].to_pylist())
+    labels = (names for batch in held for names in batch["label"].to_pylist())
+    joined, rows = joined_labels(map(xxhash.xxh3_64_intdigest, texts), labels), sum(map(len, held))
+    if len(joined) < rows:
+        log.info("Rows with the same text are joined: %d rows hold %d texts.", rows, len(joined))
+    while held:
+        batch = held.popleft()
+        lists = pa.array(map(joined.get, range(start, start + len(batch))), pa.list_(pa.string()))
+        start += len(batch)
+        if lists.null_count < len(lists):
+            yield batch.set_column(1, "label", lists).filter(lists.is_valid())
+
+
+def _whole(parts: Iterable[Part]) -> Iterator[Part]:
     """All the rows as one part, if there are any."""
-    parts = [part for part in source.numbered() if len(part.batch)]
-    batches, numbers = [part.batch for part in parts], [part.numbers for part in parts]
-    return [Part(pa.concat_batches(batches), np.concatenate(numbers))] if parts else []
+    if held := [part for part in parts if len(part.batch)]:
+        batches, numbers = zip(*held, strict=True)
+        yield Part(pa.concat_batches(batches), np.concatenate(numbers))
 
 
 def _visible(texts: pa.LargeStringArray) -> np.ndarray:
@@ -177,19 +221,17 @@ def _column(source: Source, name: str, flag: str) -> str:
     return found
 
 
-def _label_columns(source: Source, rules: LabelRules, sheet: bool) -> list[str]:
-    wanted = ("label",) if sheet else source.request.options.label_columns
-    names = column_names(source.schema, source.paths)
-    found = find_label_column(names, wanted)
-    if found is None:
-        what = f"column {wanted[0]!r}" if wanted else "label column"
-        raise missing_column(source.name, what, names, "--label-column")
-    if found in source.text_columns:
+def _checked(source: Source, columns: Sequence[str | None]) -> list[str]:
+    """The label columns, where None is one that was looked for in vain."""
+    wanted, found = source.request.options.label_columns, list(filter(None, columns))
+    if None in columns:
+        what = f"column {wanted[columns.index(None)]!r}" if wanted else "label column"
+        flags = "--label-column" + " or, if each file or sheet is one class, pass --label-from" * (not wanted)
+        raise missing_column(source.name, what, column_names(source.schema, source.paths), flags)
+    if both := [name for name in found if name in source.text_columns]:
         raise InputError(
-            f"{source.name}: {found!r} is both text and label. Check --text-column and --label-column."
+            f"{source.name}: {both[0]!r} is both text and label. Check --text-column and --label-column."
         )
-    if source.has_header:
-        log.info("%s: the label is in %r.", source.name, found)
-    if rules.sublabel_column:
-        return [found, _column(source, rules.sublabel_column, "--sublabel-column")]
-    return [found]
+    if source.has_header and found:
+        log.info("%s: the label is in %s.", source.name, " and ".join(map(repr, found)))
+    return found

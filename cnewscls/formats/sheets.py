@@ -14,7 +14,7 @@ import xxhash
 from cnewscls.errors import UsageError
 from cnewscls.formats.atomic import writing
 from cnewscls.formats.location import suffixes
-from cnewscls.formats.source import find_column, string_schema
+from cnewscls.formats.source import string_schema
 from cnewscls.formats.writer import open_writer
 
 COLUMNS = ("file", "row", "text", "suggested_label", "label")
@@ -22,11 +22,13 @@ UNSURE_COLUMN = "unsure_rank"  # only a sheet of the least confident rows has it
 WEIGHT_COLUMN = "weight"  # with --each-class, how many rows of the input a row stands for
 LLM_COLUMN = "labelled_by"  # the LLM that gave the suggested label
 SAMPLE_COLUMN = "sample"  # `random` or `chosen`
+OWN_COLUMNS = (*COLUMNS, UNSURE_COLUMN, WEIGHT_COLUMN, LLM_COLUMN, SAMPLE_COLUMN)
 CELL_UNITS = 32_000  # Excel's cell holds 32,767 UTF-16 code units; the rest is room for the marker
 
 _MARKER = re.compile(r" ?… ?\[cut ([0-9a-f]{16})\]\s*\Z")
 # Spreadsheets change line ends, trim spaces, and drop the characters that XML cannot hold.
-_UNSTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ufeff\ufffe\uffff]+")
+# They write a question mark for a character that the file's encoding lacks.
+_UNSTABLE = re.compile(r"[?\s\x00-\x1f\x7f-\x9f\ufeff\ufffe\uffff]+")
 _XML_ESCAPE = re.compile(r"_(?=x[0-9a-fA-F]{4}_)")  # a workbook reads `_x0041_` as `A`
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
@@ -34,7 +36,7 @@ _WIDTHS = {"file": 18, "row": 9, "text": 90, "suggested_label": 18, "label": 18}
 _OTHER_WIDTH = 24
 _LINE_POINTS, _LINES_SHOWN = 15, 8
 
-Cells = Sequence[str | int]
+Cells = Sequence[str | float]
 
 
 def text_key(text: str) -> int:
@@ -42,7 +44,12 @@ def text_key(text: str) -> int:
     if marker := _MARKER.search(text[-64:]):
         return int(marker[1], 16)
     # A CSV sheet has an apostrophe before a text that starts like a formula.
-    return xxhash.xxh3_64_intdigest(_UNSTABLE.sub("", text).lstrip("'").encode(errors="surrogatepass"))
+    stable = _UNSTABLE.sub("", text).lstrip("'")
+    # One that is saved as GBK keeps only that encoding's characters, which are too few for some languages.
+    kept = stable.encode("gbk", "ignore")
+    return xxhash.xxh3_64_intdigest(
+        kept if len(kept) > len(stable) else stable.encode(errors="surrogatepass")
+    )
 
 
 def without_cut_marker(text: str) -> str:
@@ -56,11 +63,6 @@ def fit_cell(text: str) -> str:
     while (excess := len(_escaped(kept)) - CELL_UNITS) > 0:
         kept = kept[: -(excess // 2 + 1)]
     return text if len(kept) == len(text) else f"{kept} … [cut {text_key(text):016x}]"
-
-
-def is_random_sample(column_names: Sequence[str]) -> bool:
-    """Whether a sheet with these columns was drawn at random, and not with `review --unsure`."""
-    return find_column(column_names, UNSURE_COLUMN) is None
 
 
 def check_sheet_name(sheet: str) -> None:
@@ -146,8 +148,8 @@ def _saved(book: Any) -> bytes:
     return content.getvalue()
 
 
-def _put(sheet: Any, row: int, column: int, value: str | int) -> Any:
-    if isinstance(value, int) or not value:
+def _put(sheet: Any, row: int, column: int, value: str | float) -> Any:
+    if not isinstance(value, str) or not value:
         return sheet.cell(row, column, value or None)
     cell = sheet.cell(row, column, _escaped(_NOT_XML.sub(" ", value)))
     # openpyxl would take `=1+1` for a formula and `#N/A` for an error, and so would Excel after an edit.

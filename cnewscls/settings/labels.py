@@ -1,14 +1,20 @@
 """How a file's labels are read."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from cnewscls.errors import UsageError
 from cnewscls.settings.fields import Settings, setting
 
 
+def label_from_setting() -> Any:
+    help = "Each file of a folder, or each sheet of a workbook, is one class, and its name is the label."
+    return setting(None, help, choices=("file", "sheet"))
+
+
 @dataclass(frozen=True)
 class LabelOptions(Settings):
-    """How a file's labels are read. A model remembers them."""
+    """How a file's labels are read. A model remembers all but `label_from`."""
 
     multi_label: bool = setting(False, "A row may have any number of labels.")
     label_separator: str = setting("|", "What stands between a row's labels.", metavar="TEXT")
@@ -16,6 +22,7 @@ class LabelOptions(Settings):
         None, "Labels have two levels, with this between them, as in 财经-股票.", metavar="TEXT"
     )
     sublabel_column: str | None = setting(None, "The column with the labels' second level.", metavar="NAME")
+    label_from: str | None = label_from_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""Finding rows that are probably mislabelled: each is scored by an n-gram model that never saw it."""
+"""Finding rows that are probably mislabelled: each is scored by an n-gram model that never saw its story."""
 
 import logging
 
@@ -16,6 +16,7 @@ from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.training import TrainSettings
 from cnewscls.task import MultiLabelTask, Task
 from cnewscls.text.cleaning import Cleaner
+from cnewscls.text.reprints import stories
 from cnewscls.text.utf8 import buffers
 from cnewscls.training.corpus import Corpus
 from cnewscls.training.recipe import TEXT_CHARS, make_recipe
@@ -93,7 +94,7 @@ def _judge(
         make_recipe(TrainSettings(arch="ngram", multi_label=task.multi_label), corpus, len(labels)),
     )
     problem = Problem.of(corpus.texts, targets, corpus.weights, recipe, seed=0)
-    logits = problem.out_of_fold(np.arange(len(corpus)), corpus.digests)
+    logits = problem.out_of_fold(np.arange(len(corpus)), stories(corpus.texts))
     suggested, scores = np.full(len(rows), None), np.full(len(rows), np.nan)
     join = np.vectorize(options.label_separator.join, [object])
     suggested[usable] = join(named(labels, task.decide(task.probabilities(logits))))

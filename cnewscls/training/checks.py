@@ -56,6 +56,25 @@ def check_validation(val: Corpus) -> None:
         )
 
 
+def warn_of_disagreements(corrections: Corpus) -> None:
+    """Of two corrections of one text the later holds, which the editor may not have meant."""
+    latest: dict[int, int] = {}
+    pairs = []
+    for row, key in enumerate(corrections.facts["key"].tolist()):
+        if set(corrections.labels[earlier := latest.get(key, row)]) != set(corrections.labels[row]):
+            pairs.append((earlier, row))
+        latest[key] = row
+    for pair in pairs[:MOST_WARNINGS]:
+        first, second = (
+            f"{corrections.facts['file'][row]}, row {corrections.facts['row'][row]} "
+            f"({', '.join(corrections.labels[row]) or 'no label'})"
+            for row in pair
+        )
+        logger.warning("Two corrections of one text disagree: %s, and %s. The later holds.", first, second)
+    if len(pairs) > MOST_WARNINGS:
+        logger.warning("So do %d more pairs of corrections.", len(pairs) - MOST_WARNINGS)
+
+
 def _check_rare_labels(train: Corpus, counts: Counter[str], known: tuple[str, ...]) -> None:
     """A slip of the keyboard would otherwise become a class."""
     rare = [

@@ -1,6 +1,7 @@
 import csv
 import functools
 import json
+from collections import Counter
 
 import openpyxl
 import pyarrow as pa
@@ -207,3 +208,72 @@ def test_evaluate_scores_the_filled_rows_and_says_how_they_were_drawn(
         == (not flags)
         == ("not a random sample" not in run("evaluate", sheet).stdout)
     )
+
+
+@pytest.fixture
+def lopsided(tmp_path, sample_rows, model_of):
+    """A crawl of 200, 20 and 2 texts of three classes, and the model that knows them."""
+    names = list(dict.fromkeys(label for label, _ in sample_rows))[:3]
+    texts = [[text for label, text in sample_rows if label == name] for name in names]
+    crawl = [
+        f"{own[at % 40]}{at}" for own, size in zip(texts, (200, 20, 2), strict=True) for at in range(size)
+    ]
+    write(pa.table({"text": crawl, "weight": crawl}), tmp_path / "in.parquet")
+    return names, model_of("ngram")
+
+
+@pytest.mark.parametrize("sheet", SHEETS)
+def test_each_class_is_seen_and_the_score_is_that_of_the_whole_input(review, invoke, lopsided, sheet):
+    (large, small, rare), model = lopsided
+    review("in.parquet", sheet, model=model, each_class=True, rows=22, keep_columns="weight")
+    drawn = Counter((row["suggested_label"], float(row["weight"])) for row in read(sheet))
+    assert drawn == {(large, 20): 10, (small, 2): 10, (rare, 1): 2}
+    assert {row["suggested_label"] for row in read(sheet)[:3]} == {large, small, rare}
+
+    def scores(wanted):
+        """The suggestion is right only in the large class."""
+        left = Counter(wanted)
+
+        def label_of(row):
+            left[row["suggested_label"]] -= 1
+            return large if left[row["suggested_label"]] >= 0 else ""
+
+        fill(sheet, label_of)
+        return json.loads(invoke("evaluate", sheet, "--model", model, "--json").stdout)
+
+    for filled in ({large: 10, small: 10, rare: 2}, {large: 2, small: 9, rare: 1}):
+        metrics = scores(filled)
+        assert (metrics["rows"], metrics["accuracy"]) == (sum(filled.values()), pytest.approx(200 / 222))
+    assert "95% interval of recall" in invoke("evaluate", sheet, "--model", model).stdout
+    metrics = scores({small: 10, rare: 2})
+    assert metrics["unchecked"] == {"classes": [large], "share": pytest.approx(200 / 222)}
+    assert metrics["accuracy_interval"][1] > 200 / 222
+
+
+def test_the_least_confident_rows_of_each_class_have_no_weight(review, lopsided):
+    names, model = lopsided
+    review("in.parquet", "check.csv", model=model, each_class=True, unsure=True, rows=6)
+    assert Counter(row["suggested_label"] for row in read("check.csv")) == dict.fromkeys(names, 2)
+    assert list(read("check.csv")[0]) == [*COLUMNS, "unsure_rank"]
+    with pytest.raises(UsageError, match="--rows 6 or more"):
+        review("in.parquet", "other.csv", each_class=True, rows=5)
+
+
+@pytest.mark.parametrize("flags", [{}, {"unsure": True}, {"each_class": True}])
+def test_known_texts_are_left_out(tmp_path, review, flags):
+    texts = [f"={at}号球员夺冠" for at in range(30)]
+    write(pa.table({"body": texts}), tmp_path / "in.parquet")
+    write(pa.table({"label": ["体育"] * 10, "body": texts[:10]}), tmp_path / "old.parquet")
+    review("in.parquet", "first.csv", rows=12, known="old.parquet", text_columns="body", **flags)
+    known = ["old.parquet", "first.csv"]
+    review("in.parquet", "second.csv", known=known, text_columns="body", **flags)
+    assert sorted(int(row["row"]) for row in read("first.csv") + read("second.csv")) == list(range(11, 31))
+    with pytest.raises(UsageError, match="known rows"):
+        review("in.parquet", "first.csv", known=known, overwrite=True)
+
+
+def test_a_text_is_recognised_after_a_save_as_gbk():
+    texts = ["主队\xa0夺冠", "央行降息😀了吗?", "𠮷野家•开业", "한국어 뉴스", "다른 뉴스"]
+    saved = [text.encode("gbk", "replace").decode("gbk") for text in texts[:3]]
+    assert list(map(text_key, saved)) == list(map(text_key, texts[:3]))
+    assert len(set(map(text_key, texts))) == len(texts)

@@ -7,7 +7,7 @@ import pytest
 
 import cnewscls
 from cnewscls.bundle import read_manifest
-from cnewscls.evaluation.evaluate import MISTAKES, score_batches
+from cnewscls.evaluation.evaluate import MISTAKES, Model, score_batches
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import silent
 from cnewscls.text.utf8 import from_buffers
@@ -143,7 +143,7 @@ def test_many_batches_keep_their_order_and_are_let_go(scorer_of, sample_rows, sh
             texts = from_buffers(content, np.array([0, len(content)]))
             yield pa.record_batch({"text": texts, "label": [label], "row": [row]})
 
-    tally = score_batches(batches(), [scorer], None, silent)
+    tally = score_batches(batches(), [Model(scorer, np.zeros(0))], None, silent)
     assert tally.answers(0).right.tolist() == [True, False] * (len(rows) // 2)
     assert most_alive <= 3 * usable_cores() + 4
     wrong = tally.answers(0).confidence[1::2]

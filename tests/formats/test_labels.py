@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cnewscls.errors import InputError
+from cnewscls.errors import InputError, UsageError
 from cnewscls.formats.labelled import LabelRules, read_labelled
 from cnewscls.formats.writer import open_writer
 from cnewscls.settings.reading import ReadOptions
@@ -14,11 +14,11 @@ from cnewscls.settings.reading import ReadOptions
 SEVERAL = LabelRules(multi_label=True)
 LISTS = [["体育"], ["财经"], ["体育", "财经"]]
 STORED = {
-    "a.jsonl": "".join(json.dumps({"text": "文", "label": names}) + "\n" for names in LISTS),
-    "joined.csv": "label,text\n体育,文\n财经,文\n体育 | 财经,文\n",
-    "pandas.csv": "label,text\n['体育'],文\n['财经'],文\n\"['体育', '财经']\",文\n",
-    "joined.txt": "体育\t一则新闻的全部正文\n财经\t一则新闻的全部正文\n体育|财经\t一则新闻的全部正文\n",
-    "fasttext.txt": "__label__体育 文\n__label__财经 文\n__label__体育 __label__财经 文\n",
+    "a.jsonl": "".join(json.dumps({"text": "甲乙丙"[at], "label": LISTS[at]}) + "\n" for at in range(3)),
+    "joined.csv": "label,text\n体育,甲\n财经,乙\n体育 | 财经,丙\n",
+    "pandas.csv": "label,text\n['体育'],甲\n['财经'],乙\n\"['体育', '财经']\",丙\n",
+    "joined.txt": "体育\t一则新闻的全部正文\n财经\t二则新闻的全部正文\n体育|财经\t三则新闻的全部正文\n",
+    "fasttext.txt": "__label__体育 甲\n__label__财经 乙\n__label__体育 __label__财经 丙\n",
 }
 SHEET = ["file", "row", "text", "suggested_label", "label"]
 
@@ -48,7 +48,7 @@ def test_a_label_is_joined_only_if_its_parts_are_labels(save):
         save("a.txt", "体育\t一则新闻的全部正文\n体育,健身\t一则新闻的全部正文\n"), LabelRules()
     ) == ["体育", "体育,健身"]
     path = save(
-        "b.txt", "体育\t一则新闻的全部正文\n财经\t一则新闻的全部正文\n体育,财经\t一则新闻的全部正文\n"
+        "b.txt", "体育\t一则新闻的全部正文\n财经\t二则新闻的全部正文\n体育,财经\t三则新闻的全部正文\n"
     )
     with pytest.raises(InputError, match="--label-separator ','"):
         labels_of(path, SEVERAL)
@@ -136,7 +136,7 @@ def test_a_sheet_gives_its_filled_rows_whatever_columns_are_asked_for(sheet, rul
     with read_labelled(path, ReadOptions(text_columns=("title",), label_column="y"), rules=rules) as source:
         [batch] = source.batches()
     assert batch.to_pylist() == [{"text": "央行降息", "label": label, "row": 3}]
-    assert (source.is_sheet, source.unfilled, source.column_names) == (True, 2, SHEET)
+    assert (source.is_sheet, source.unfilled) == (True, 2)
 
 
 @pytest.mark.parametrize(
@@ -191,3 +191,118 @@ def test_the_filled_rows_of_a_suggested_class_carry_its_whole_weight(sheet, save
         "label",
         "row",
     }
+
+
+def warnings_of(caplog):
+    return " ".join(record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+
+
+def table_of(labels):
+    return "label,text\n" + "".join(f'"{label}",第{at}则\n' for at, label in enumerate(labels))
+
+
+def test_a_first_level_that_holds_the_separator_is_refused(save):
+    path = save("a.csv", "label,sub,text\nSci-Tech,AI,文\n")
+    with pytest.raises(InputError, match=r"'Sci-Tech' holds '-'.*--level-separator"):
+        labels_of(path, LabelRules(level_separator="-", sublabel_column="sub"), skip_bad_rows=True)
+    assert labels_of(path, LabelRules(level_separator="/", sublabel_column="sub")) == ["Sci-Tech/AI"]
+
+
+def test_the_sublabel_column_is_needed_unless_the_levels_are_joined(save):
+    rules = LabelRules(level_separator="-", sublabel_column="sub")
+    assert labels_of(save("a.csv", table_of(["体育-足球"])), rules) == ["体育-足球"]
+    with pytest.raises(InputError, match="no column 'sub'"):
+        labels_of(save("a.csv", table_of(["体育"])), rules)
+
+
+def test_rows_with_one_text_are_joined_across_files(save, tmp_path):
+    save("a.csv", "label,text\n体育,甲\n财经,乙\n体育,甲\n")
+    save("b.csv", "label,text\n财经,甲 \n")
+    found = [(row["text"], row["label"], row["row"]) for row in rows_of(tmp_path, SEVERAL)]
+    assert found == [("甲", ["体育", "财经"], 2), ("乙", ["财经"], 3)]
+
+
+@pytest.mark.parametrize(
+    ("yes", "no"), [("1", "0"), ("1.0", ""), ("TRUE", "FALSE"), ("是", "否"), ("√", "NaN")]
+)
+def test_columns_of_flags_are_labels_beside_columns_of_names(save, yes, no):
+    path = save("a.csv", f"text,体育,财经,其他\n甲,{yes},{no},\n乙,{no},{no},快讯\n丙,{yes},{yes},NULL\n")
+    found = labels_of(path, SEVERAL, label_column=("体育", "财经", "其他"))
+    assert found == [["体育"], ["快讯"], ["体育", "财经"]]
+
+
+def test_a_slip_among_flags_is_a_bad_row_and_numbered_classes_are_no_flags(save):
+    rows = "".join(f"第{at}则,{at % 2},{at % 5}\n" for at in range(30))
+    path, columns = save("a.csv", f"text,体育,号\n{rows}"), ("体育", "号")
+    assert labels_of(path, SEVERAL, label_column=columns)[:3] == [["0"], ["体育", "1"], ["2"]]
+    with pytest.raises(InputError, match="line 32: '11' in the column '体育' is neither 0 nor 1"):
+        labels_of(save("a.csv", f"text,体育,号\n{rows}末,11,3\n"), SEVERAL, label_column=columns)
+    with pytest.raises(UsageError, match="--multi-label"):
+        labels_of(path, LabelRules(), label_column=columns)
+
+
+@pytest.mark.parametrize("flags", [["[1, 0]", "[0, 1]"], ["[1, 0]", "[1, 1]"], ["[True, False]"], ["1", "0"]])
+def test_flags_are_never_the_classes_of_a_model_with_several_labels(save, flags):
+    with pytest.raises(InputError, match="flags"):
+        labels_of(save("a.csv", table_of(flags)), SEVERAL)
+
+
+@pytest.mark.parametrize("word", ["NULL", "nan", "None", "N/A", "<NA>"])
+def test_a_word_for_no_value_is_an_empty_label_unless_it_is_a_known_class(save, pairs, word):
+    path = save("a.csv", table_of(["体育", "财经", word]))
+    with pytest.raises(InputError, match=f"line 4: the label is '{word}'.*--labels"):
+        pairs(path)
+    assert labels_of(path, SEVERAL)[2] == []
+    assert pairs(path, labels=[word])[2][0] == word
+
+
+def test_one_class_has_one_spelling(save, pairs, caplog):
+    path = save("a.csv", table_of(["NBA", "nba", "ＮＢＡ", "体育\u200b", "体 育", "体育，", "3.1", "3.10"]))
+    assert labels_of(path, LabelRules()) == ["NBA"] * 3 + ["体育"] * 3 + ["3.1", "3.10"]
+    assert "'nba' as 'NBA'" in warnings_of(caplog)
+    assert [label for label, _ in pairs(path, labels=["NBA", "nba"])[:2]] == ["NBA", "nba"]
+
+
+def test_a_known_code_is_recognised_after_a_spreadsheet_has_made_it_a_number(sheet, pairs):
+    codes = ["04000000", "3.10", "150000000000"]
+    path = sheet([["文", None, cell] for cell in (4000000, 3.1, "1.5E+11")])
+    assert [label for label, _ in pairs(path, labels=codes)] == codes
+
+
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [
+        *(([label], f"'{label}' (rows: 1) does not look") for label in ("?", "待定", "label", "0", "1月2日")),
+        (["01", "1"], "all but the same"),
+        (["体育 财经"], "--label-separator ' '"),
+        (["体育?"], "'体育?' is made of other labels"),
+        ([f"体育,{word}" for word in "甲乙丙丁"], "most labels hold ','"),
+        ([f"id{at}" for at in range(30)], "may be ids"),
+    ],
+)
+def test_what_is_no_label_is_named_unless_it_is_known(save, pairs, caplog, odd, words):
+    path = save("a.csv", table_of(["体育", "财经", "科技"] * 9 + odd))
+    pairs(path, labels=odd)
+    assert not warnings_of(caplog)
+    pairs(path)
+    assert words in warnings_of(caplog)
+
+
+@pytest.mark.parametrize(
+    "labels", [["-1", "0", "1"], ["C", "Java", "Go"], ["犯罪、法律", "体育", "财经"], [*map(str, range(30))]]
+)
+def test_ordinary_labels_get_no_warning(save, pairs, caplog, labels):
+    pairs(save("a.csv", table_of(labels * 9)))
+    assert not warnings_of(caplog)
+
+
+def test_many_rows_without_a_label_get_a_warning(save, caplog):
+    labels_of(save("a.csv", table_of(["体育", "财经", "[]", "[]", "[]"])), SEVERAL)
+    assert "3 of 5 rows have no label" in warnings_of(caplog)
+
+
+def test_a_class_list_is_for_numbers_and_an_editor_may_type_a_new_class(save, sheet, pairs):
+    listed = save("names.txt", "体育\n财经\n")
+    for cells, names in ((["其他"], ["其他"]), ([0, 1, "其他"], ["体育", "财经", "其他"])):
+        found = pairs(sheet([["文", "体育", cell] for cell in cells]), class_list=listed)
+        assert [label for label, _ in found] == names
