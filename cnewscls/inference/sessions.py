@@ -5,19 +5,22 @@ import importlib.util
 import io
 import logging
 import os
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 from cnewscls.errors import DeviceError, first_line
 from cnewscls.inference import cuda
-from cnewscls.inference.runners import CUDA_WORDS, CpuRunner, CudaRunner, Runner
+from cnewscls.inference.runners import CUDA_WORDS, CpuRunner, CudaRunner, Feed, Runner
 from cnewscls.settings.machine import ONNX_LOG_VARIABLE
 
 logger = logging.getLogger(__name__)
 
 CUDA = "CUDAExecutionProvider"
-RECURRENT_NODES = ("LSTM", "GRU", "RNN")
+HEAVY_NODES = ("LSTM", "GRU", "RNN", "Attention")
+ATTENTION_STEPS = 8  # CUDA's fused attention needs a multiple of this many steps
 # A network graph's inputs around one LSTM node, in ONNX's text syntax.
 _SMALLEST_NETWORK = """
 <ir_version: 8, opset_import: ["": 18]>
@@ -32,6 +35,21 @@ probe (int32[rows, steps] ids, int32[rows] lengths) => (float[rows, 1] logits)
     logits = Squeeze(final, first)
 }
 """
+
+
+class CudaSession(ort.InferenceSession):
+    """Pads an encoder's batches. At other widths, attention takes a slower kernel or, in fp16, may crash."""
+
+    @cached_property
+    def _attends(self) -> bool:
+        parts = self.get_provider_graph_assignment_info()
+        return any(node.op_type == "Attention" for part in parts for node in part.get_nodes())
+
+    def run(self, outputs: None, arrays: Feed) -> list[np.ndarray]:
+        if self._attends:
+            more = -arrays["ids"].shape[1] % ATTENTION_STEPS
+            arrays = arrays | {"ids": np.pad(arrays["ids"], [(0, 0), (0, more)])}
+        return super().run(outputs, arrays)
 
 
 def open_graph(
@@ -82,7 +100,7 @@ def check_placement(session: ort.InferenceSession, provider: str) -> None:
         )
     for part in session.get_provider_graph_assignment_info():
         for node in part.get_nodes():
-            if node.op_type in RECURRENT_NODES and part.ep_name != provider:
+            if node.op_type in HEAVY_NODES and part.ep_name != provider:
                 raise DeviceError(f"onnxruntime placed the {node.op_type} node on {part.ep_name}")
 
 
@@ -94,7 +112,7 @@ def _open_on_cuda(graph: Path | bytes, index: int, longest: int, max_words: int)
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # stdout may be the job's output
             ort.preload_dlls()
-            session = ort.InferenceSession(graph, session_options(), [(CUDA, settings)], enable_fallback=0)
+            session = CudaSession(graph, session_options(), [(CUDA, settings)], enable_fallback=0)
         check_placement(session, CUDA)
         runner = CudaRunner(session, f"cuda:{index}", max_words)
         runner.warm_up(longest)

@@ -11,8 +11,9 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+# CUDA's kernels trail the newest operator sets, so each graph takes the oldest that serves it.
 OPSET = 18
-IR_VERSION = 10  # the newest that onnxruntime 1.26 is sure to read
+ATTENTION_OPSET = 23  # the first in which attention is one node
 
 
 class _InFloat(nn.Module):
@@ -24,7 +25,7 @@ class _InFloat(nn.Module):
         return self.network(ids, lengths).float()
 
 
-def trace(network: nn.Module, precision: str, quantised: Sequence[str]) -> onnx.ModelProto:
+def trace(network: nn.Module, precision: str, quantised: Sequence[str], opset: int = OPSET) -> onnx.ModelProto:
     """Changes `network`. In int8, the operators named in `quantised` get 8-bit weights."""
     module = _InFloat(network.half() if precision == "fp16" else network).eval()
     example = (torch.ones((3, 5), dtype=torch.int32), torch.tensor([5, 4, 2], dtype=torch.int32))
@@ -35,13 +36,13 @@ def trace(network: nn.Module, precision: str, quantised: Sequence[str]) -> onnx.
             input_names=["ids", "lengths"],
             output_names=["logits"],
             dynamic_shapes=({0: "batch", 1: "steps"}, {0: "batch"}),
-            opset_version=OPSET,
+            opset_version=opset,
             dynamo=True,
             verbose=False,
         )
         assert program
         model = program.model_proto
-        model.ir_version = IR_VERSION
+        model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
         graph = model.graph
         # The exporter notes each node's source file, with its path on this machine.
         for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):

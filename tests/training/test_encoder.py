@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 
 import cnewscls
 from cnewscls import Classifier, bundle
 from cnewscls.evaluation.predict import predict
+from cnewscls.inference import sessions
 from cnewscls.inference.scorer import Scorer
 from cnewscls.settings.scoring import RuntimeOptions
 from cnewscls.text.rows import text_array
@@ -53,6 +56,25 @@ def test_it_learns_and_sees_only_the_unsure_rows_alone_or_in_a_batch(model, text
         alone, checkpoint_scorer(model, "cpu").score(text_array(texts)).probabilities, atol=1e-5
     )
     assert predict(scorer, ["球队赢得比赛"], 1, with_words=True)[0]["words"]
+
+
+def test_each_layers_attention_is_one_node(model):
+    operators = [node.op_type for node in onnx.load(model / "serving/encoder.fp32.onnx").graph.node]
+    assert (operators.count("Attention"), operators.count("Softmax")) == (2, 0)
+
+
+def test_the_padding_that_cuda_needs_changes_no_score(model, monkeypatch):
+    arguments = (model / "serving/encoder.fp32.onnx", sessions.session_options(), ["CPUExecutionProvider"])
+    plain, padding, widths = ort.InferenceSession(*arguments), sessions.CudaSession(*arguments), []
+    run = ort.InferenceSession.run
+    monkeypatch.setattr(
+        ort.InferenceSession, "run", lambda *given: (widths.append(given[2]["ids"].shape[1]), run(*given))[1]
+    )
+    for steps in (3, 16, 62):
+        ids = np.random.default_rng(steps).integers(5, 100, (2, steps), np.int32)
+        arrays = {"ids": ids, "lengths": np.array([steps, 2], np.int32)}
+        np.testing.assert_allclose(padding.run(None, arrays)[0], run(plain, None, arrays)[0], atol=1e-5)
+    assert widths == [8, 16, 64]
 
 
 def paths_in(folder):

@@ -1,6 +1,7 @@
 """Serving a fine-tuned encoder, with onnxruntime and `tokenizers` alone."""
 
 import itertools
+import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ class Subwords:
             raise ModelError(
                 f"{folder} holds an encoder, which needs the package tokenizers. Run: pip install tokenizers"
             ) from None
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each worker thread keeps to one core
         tokenizer = Tokenizer.from_str((folder / bundle.TOKENIZER).read_text("utf-8"))
         tokenizer.enable_truncation(spec.max_tokens)
         tokenizer.encode_special_tokens = True  # "[SEP]" in a user's text is text
@@ -51,7 +53,8 @@ class Subwords:
         return concatenate(parts), cut
 
     def _ids(self, texts: pa.LargeStringArray) -> Ids:
-        rows = [self.tokenizer.encode(text).ids for text in texts.to_pylist()]
+        # Unlike `encode`, this releases the GIL.
+        rows = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts.to_pylist())]
         values = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
         return Ids(values, offsets_of(np.array([len(row) for row in rows])))
 

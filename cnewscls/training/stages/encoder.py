@@ -76,10 +76,9 @@ def restore(folder: Path, manifest: bundle.Manifest, device: str) -> devices.Tor
 def trace(folder: Path, manifest: bundle.Manifest, precision: str) -> Traced:
     network, longest = _load_network(folder, manifest), _spec(manifest).max_tokens
     trials = list(random_trials(devices.TorchRunner(network), network.encoder.config.vocab_size, longest))
+    graph = tracing.trace(network, precision, ["MatMul", "Gather"], tracing.ATTENTION_OPSET)
     # In int8, twelve layers make a few large errors on random ids that they do not make on real text.
-    return Traced(
-        tracing.trace(network, precision, ["MatMul", "Gather"]), trials, on_average=precision == "int8"
-    )
+    return Traced(graph, trials, on_average=precision == "int8")
 
 
 def _spec(manifest: bundle.Manifest) -> bundle.EncoderSpec:
