@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from cnewscls.bundle import Manifest
 
 Facts = dict[str, Any]
-_SCORES = "accuracy {accuracy:.2%}, macro F1 {macro_f1:.2%}, {rows:,} rows"
 
 
 @click.command("info")
@@ -41,7 +40,8 @@ def command(model: str, as_json: bool) -> None:
     exists = named or Path(model, bundle.MANIFEST).exists()
     manifest, found = bundle.load_whole(model, _model_facts) if exists else (None, None)
     if found:
-        found["folder"] = str(Path(model))
+        private = bundle.private_folder(model)
+        found |= {"folder": str(Path(model)), "private_folder": str(private) if private.is_dir() else None}
     machine = _machine_facts()
     cuda = _cuda_facts(Path(model) if found and "fp32" in found["exports"] else None)
     if as_json:
@@ -68,7 +68,7 @@ def _model_facts(folder: Path, manifest: "Manifest") -> tuple["Manifest", Facts]
     kept = ["labels", "text_columns", "clean", "stages", "rates", "metrics", "settings"]
     kept += ["multi_label", "level_separator"]
     content = dataclasses.asdict(manifest)
-    about = {"folder": str(folder), "architecture": manifest.architecture, "exports": exports}
+    about = {"architecture": manifest.architecture, "exports": exports}
     return manifest, about | {name: content[name] for name in kept}
 
 
@@ -126,6 +126,9 @@ def _outcome(attempt: Callable[[], None]) -> Facts:
 
 
 def _model_lines(manifest: "Manifest", model: Facts) -> dict[str, str]:
+    from cnewscls.evaluation.metrics import SCORE_NAMES
+    from cnewscls.evaluation.tables import score, score_title
+
     lines = {
         "Model": f"{model['folder']} ({model['architecture']})",
         "Labels": ", ".join(model["labels"]),
@@ -142,8 +145,15 @@ def _model_lines(manifest: "Manifest", model: Facts) -> dict[str, str]:
     if "validation" not in model["metrics"]:
         lines["Score"] = "unknown: it was trained without labelled rows"
     for split, scores in model["metrics"].items():
-        if isinstance(scores, dict) and "accuracy" in scores:
-            lines[f"Score, {split}"] = _SCORES.format(**scores)
+        if isinstance(scores, dict) and any(name in scores for name in SCORE_NAMES):
+            lines[f"Score, {split}"] = (
+                f"{score_title(scores).lower()} {score(scores)}, "
+                f"macro F1 {scores['macro_f1']:.2%}, {scores['rows']:,} rows"
+            )
+    lines["Private folder"] = (
+        f"{model['private_folder'] or 'none here'}. It keeps training texts for --init-from and the "
+        "export's check, so do not hand it over with the model."
+    )
     exports = [
         f"{name} ({export['bytes'] / 1e6:.1f} MB to serve)" for name, export in model["exports"].items()
     ]
