@@ -29,8 +29,6 @@ CHECKPOINT = "training/checkpoint.pt"
 ENCODER_CONFIG = "training/encoder.json"
 TRAINING_STATE = "training/state.pt"  # only while training is unfinished
 SEEN = "training/seen.npy"  # fingerprints of the labelled texts that the model learnt from
-VALIDATION = "training/validation.parquet"
-REHEARSAL = "training/rehearsal.parquet"
 
 Hashes = dict[str, str]  # by path within the folder
 T = TypeVar("T")
@@ -176,7 +174,7 @@ class Manifest:
     @cached_property
     def task(self) -> Task:
         if not (several := self.multi_label):
-            return Task(self.labels, self.level_separator)
+            return Task(self.labels, self.level_separator, other=self.settings.get("other"))
         thresholds = tuple(several.thresholds)
         return MultiLabelTask(
             self.labels, self.level_separator, thresholds, several.separator, several.allows_none
@@ -199,14 +197,8 @@ class Manifest:
 
     def model_hashes(self, precision: str) -> tuple[str, ...]:
         """The model's hash, and then any other under which it has finished work."""
-        parts = [
-            self.labels,
-            self.clean,
-            self.stages,
-            self.files,
-            self.checkpoint,
-            self.exports.get(precision),
-        ]
+        graphs = self.exports.get(precision)
+        parts = [self.labels, self.clean, self.stages, self.files, self.checkpoint, graphs]
         parts += [self.max_chars, self.multi_label, self.level_separator]
         return tuple(map(digest, migrate.hashed_parts(self.trained_format, parts, self.max_chars)))
 
@@ -214,6 +206,11 @@ class Manifest:
 def private_folder(model: str | os.PathLike[str]) -> Path:
     """Beside the model, for what must not be handed over with it: some of its rows, and its whole log."""
     return Path(os.path.realpath(model) + ".private")
+
+
+def private_rows(model: str | os.PathLike[str], manifest: Manifest, kind: str) -> Path:
+    """The name is the weights' own, so that rows which another model has left are never used."""
+    return private_folder(model) / f"{kind}-{digest([manifest.files, manifest.checkpoint])[:16]}.parquet"
 
 
 def pinned(folder: str | os.PathLike[str]) -> str:

@@ -57,8 +57,15 @@ def kept_rows(model: Path, settings: Content, kind: str) -> pa.Table | None:
     return table.append_column("origin", [[origin] * len(table)])
 
 
+def split_groups(run: Content, digests: "np.ndarray", stories: "np.ndarray") -> Any:
+    """What stays on one side of the validation split. A run goes on with the split that it began with."""
+    import numpy as np
+
+    return {1: np.arange(len(digests)), 2: digests}.get(run.get("version", 1), stories)
+
+
 def training_run(content: Content) -> Content:
-    """An interrupted training's record. It must go on with the validation split that it began with."""
+    """An interrupted training's record."""
     version = content.get("version", 1)
     if version >= 3:
         return content

@@ -30,6 +30,7 @@ class Task:
     thresholds: tuple[float, ...] = ()  # each label's least probability; no row reaches a threshold of 1
     separator: str = "|"  # between a row's labels, where they are written as one text
     allows_none: bool = False  # whether some training rows had no label
+    other: str | None = None  # the class that means "none of the others"
 
     def encode(self, gold: Gold) -> np.ndarray:
         """The targets, as booleans. A label that the model lacks leaves no mark."""
@@ -52,19 +53,28 @@ class Task:
         """How sure each row's whole answer is. A later stage is for the least sure."""
         return probabilities.max(axis=1)
 
+    def best(self, probabilities: np.ndarray) -> np.ndarray:
+        """Each row's first label. A topic that reaches its threshold comes before `other`, however likely."""
+        best = probabilities.argmax(axis=1)
+        if not (self.other and self.thresholds):
+            return best
+        topic = self._topics(probabilities).argmax(axis=1)
+        return np.where(probabilities[np.arange(len(best)), topic] >= self._limits[topic], topic, best)
+
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         """Each row's labels, as booleans."""
-        return _best_only(probabilities)
+        return _only(self.best(probabilities), probabilities)
 
     def candidates(self, probabilities: np.ndarray) -> np.ndarray:
         """The labels that some threshold would keep."""
-        return _best_only(probabilities)
+        return _best_only(probabilities) | _best_only(self._topics(probabilities))
 
     def below_threshold(self, probabilities: np.ndarray) -> np.ndarray:
         """The rows that the thresholds leave without an answer."""
         if not self.thresholds:
             return np.zeros(len(probabilities), np.bool_)
-        return probabilities.max(axis=1) < self._limits[probabilities.argmax(axis=1)]
+        best = self.best(probabilities)
+        return probabilities[np.arange(len(best)), best] < self._limits[best]
 
     def right(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The rows that get exactly their true labels."""
@@ -100,13 +110,19 @@ class Task:
     def with_thresholds(self, path: str) -> Self:
         """A label that the file leaves out keeps the threshold that it has."""
         found, own = _read_thresholds(path, self.labels), self.thresholds or [0.0] * len(self.labels)
+        # No probability is above or below NaN, so such a topic neither overtakes `other` nor is unsure.
+        own = [np.nan] * len(self.labels) if self.other else own
         thresholds = (found.get(label, limit) for label, limit in zip(self.labels, own, strict=True))
         return dataclasses.replace(self, thresholds=tuple(map(float, thresholds)))
 
     @cached_property
     def _limits(self) -> np.ndarray:
         limits = np.array(self.thresholds or [0.5] * len(self.labels))
-        return np.where(limits < 1, limits, np.inf)
+        return np.where(limits >= 1, np.inf, limits)
+
+    def _topics(self, probabilities: np.ndarray) -> np.ndarray:
+        """The probabilities with that of `other` at zero."""
+        return probabilities * (np.array(self.labels) != self.other)
 
 
 @dataclass(frozen=True)
@@ -157,6 +173,24 @@ class MultiLabelTask(Task):
         own = np.nan_to_num(probabilities[:, self.labels.index(label)], nan=1 / (len(self.labels) + 1))
         return np.log(own.clip(_TINY)) - np.log((1 - own).clip(1e-8))
 
+    def parent_confidence(self, probabilities: np.ndarray, best: np.ndarray) -> np.ndarray:
+        """A label that is listed beside its own parent is the same evidence, so the two do not add up."""
+        apart = probabilities.copy()
+        for inner, outer in self._nested:
+            apart[:, outer], apart[:, inner] = np.maximum(apart[:, outer], apart[:, inner]), 0
+        return super().parent_confidence(apart, best)
+
+    @cached_property
+    def _nested(self) -> list[tuple[int, int]]:
+        """The place of each label that lies under another, with that of the highest one above it."""
+        found, between = [], self.level_separator or ""
+        places = {label: place for place, label in enumerate(self.labels)}
+        for label, place in places.items():
+            above = (label[:end] for end in range(len(label)) if label.startswith(between, end))
+            if outer := next((name for name in above if name in places), None):
+                found.append((place, places[outer]))
+        return found
+
     def with_thresholds(self, path: str) -> Self:
         return dataclasses.replace(super().with_thresholds(path), strict=True)
 
@@ -178,8 +212,12 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 def _best_only(probabilities: np.ndarray) -> np.ndarray:
-    chosen, rows = np.zeros(probabilities.shape, np.bool_), np.arange(len(probabilities))
-    chosen[rows, probabilities.argmax(axis=1)] = ~np.isnan(probabilities[:, 0])
+    return _only(probabilities.argmax(axis=1), probabilities)
+
+
+def _only(places: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    chosen = np.zeros(probabilities.shape, np.bool_)
+    chosen[np.arange(len(places)), places] = ~np.isnan(probabilities[:, 0])
     return chosen
 
 

@@ -15,7 +15,7 @@ from cnewscls.settings.training import TrainSettings
 
 GROUPS = {
     "Labelled data": "train val test corrections class_weights",
-    "Few labels, or none": "unlabelled labels encoder",
+    "Few labels, or none": "unlabelled labels classes other encoder",
     "Several labels, and levels": " ".join(field_types(LabelOptions)),
     "The model": "model arch cascade network_share init_from",
     "The run": "config resume overwrite device seed help",

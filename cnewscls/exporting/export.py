@@ -1,6 +1,7 @@
 """`export-onnx`: trace each stage's graph, check it, and only then enter it in the manifest."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,10 @@ from cnewscls.inference.sessions import open_graph
 from cnewscls.settings.fields import default_model
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.scoring import RuntimeOptions
+from cnewscls.training.rehearsal import kept_rows
 from cnewscls.training.stages import Traced, trainer
+
+logger = logging.getLogger(__name__)
 
 # Of a logit, as a share of the largest one.
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "int8": 2e-1}
@@ -35,8 +39,8 @@ def export_onnx(
     """Do what `cnewscls export-onnx` does. fp32 is exported too, if it has not been.
 
     Returns, by precision: the files' `paths` and `bytes`, their largest `difference` from the checkpoint's
-    scores and, below fp32, their `agreement` with it on `rows` validation rows. For fp16,
-    `arithmetic_checked` says whether that was measured on a GPU: a CPU computes in fp32.
+    scores and, below fp32, their `agreement` with it on `rows` validation rows, if there are any. For
+    fp16, `arithmetic_checked` says whether that was measured on a GPU: a CPU computes in fp32.
     """
     RuntimeOptions(precision=precision)
     folder = Path(model or default_model())
@@ -128,6 +132,13 @@ def _agreement(
             manifest.task.decide(found.probabilities) == manifest.task.decide(expected.probabilities)
         ).all(axis=1)
         rows, same = rows + int(expected.scored.sum()), same + int(alike[expected.scored].sum())
+    if not rows and val is None:
+        logger.warning(
+            "%s is not here, so the graph was checked on random ids alone. Pass --val to compare its labels "
+            "with fp32's on real text too.",
+            bundle.private_folder(folder),
+        )
+        return {}
     if not rows:
         raise InputError(f"{val} has no text to compare {precision} with fp32 on.")
     if same / rows < (needed := manifest.stages[-1].MIN_AGREEMENT):
@@ -141,11 +152,12 @@ def _agreement(
 def _validation_texts(
     folder: Path, manifest: bundle.Manifest, val: str | os.PathLike[str] | None
 ) -> Iterator[pa.LargeStringArray]:
-    path = Path(folder, bundle.VALIDATION) if val is None else val
-    if val is None and not Path(path).exists():
-        raise InputError(f"{path} is missing. Pass --val with rows to compare the precisions on.")
+    if val is None:
+        if kept := kept_rows(folder, manifest, "validation"):
+            yield from kept["text"].chunks
+        return
     with open_input(
-        os.fspath(path), ReadOptions(), labels=manifest.labels, trained_columns=manifest.text_columns
+        os.fspath(val), ReadOptions(), labels=manifest.labels, trained_columns=manifest.text_columns
     ) as source:
         for batch in source.batches():
             yield source.texts(batch)

@@ -19,6 +19,9 @@ ARCHITECTURES = dict.fromkeys(("textrnn", "textrnn-att", "textrcnn"), "network")
     "encoder": "encoder",
 }
 DEFAULT_ENCODER = "google-bert/bert-base-chinese"
+# The settings that name a file or a folder of the user's.
+PATHS = {"train", "val", "test", "corrections", "unlabelled", "classes", "init_from", "vectors"}
+PATHS |= {"user_dict", "pkuseg_model"}
 BY_DATA = "  [default: follows the data]"
 
 
@@ -41,6 +44,12 @@ class TrainSettings(LabelOptions, SegmenterOptions):
         (),
         "The classes, by name or as code=name. With --unlabelled, no labelled row is needed.",
         metavar="A,B,C",
+    )
+    classes: str | None = setting(
+        None, "A table with the column `label`, in place of --labels.", metavar="FILE"
+    )
+    other: str | None = setting(
+        None, 'The class that means "none of the others". It needs no labelled row.', metavar="LABEL"
     )
     encoder: str | None = setting(
         None,
@@ -133,9 +142,15 @@ class TrainSettings(LabelOptions, SegmenterOptions):
                 "--encoder teaches by labelling a crawl: name one with --unlabelled. "
                 "To fine-tune and serve the encoder itself, pass --arch encoder."
             )
-        if self.label_names and self.from_names and not self.unlabelled:
+        if self.labels and self.classes:
+            raise UsageError("Pass --labels or --classes, not both.")
+        if self.other and self.multi_label:
+            raise UsageError("--other is for one label a row. With --multi-label, such a row has no label.")
+        if len(self.label_names) == 1 and not (self.multi_label or self.other):
+            raise UsageError("--labels needs two classes or more, with commas between them.")
+        if self.from_names and not self.unlabelled:
             raise UsageError(
-                "--labels needs texts to learn from: pass --unlabelled with a crawl, or --train."
+                "Names need texts to learn from: pass --unlabelled with a crawl, or --train with labelled rows."
             )
         if self.from_names and self.multi_label:
             raise UsageError(
@@ -157,12 +172,13 @@ class TrainSettings(LabelOptions, SegmenterOptions):
             self.test,
             self.vectors,
             self.user_dict,
+            self.classes,
         ]
 
     @property
     def from_names(self) -> bool:
         """Whether no row has a label."""
-        return bool(self.labels) and not (self.train or self.corrections)
+        return bool(self.labels or self.classes) and not (self.train or self.corrections)
 
     @property
     def encoder_name(self) -> str:
@@ -185,8 +201,6 @@ class TrainSettings(LabelOptions, SegmenterOptions):
                     f"--labels names {repeated.pop()!r} twice. Give each class one name of its own."
                 )
             names[label] = name or label
-        if len(names) == 1 and not self.multi_label:
-            raise UsageError("--labels needs two classes or more, with commas between them.")
         return names
 
 

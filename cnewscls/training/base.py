@@ -13,8 +13,15 @@ FIXED = {
     *("arch", "cascade", "cell", "layers", "embedding_dim", "hidden_size", "projection", "multi_label"),
     *("clean", "segmenter", "split_unknown", "pkuseg_model", "user_dict", "ngram_bits", "ngram_lead"),
 }
-KEPT = ("max_chars", "tail_share", "max_tokens", "label_separator", "level_separator")
+KEPT = ("max_chars", "tail_share", "max_tokens", "label_separator", "level_separator", "sublabel_column", "other")
+_DISGUISE = "<a path> "
 T = TypeVar("T")
+
+
+def disguised(path: Any) -> str:
+    """What a manifest holds in a path's place: enough to know the same path again."""
+    name = str(path)
+    return name if name.startswith(_DISGUISE) else _DISGUISE + bundle.digest(name)[:8]
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class BaseModel:
     def inherited(self, given: dict[str, Any]) -> dict[str, Any]:
         theirs = dict(self.manifest.settings)
         for name in sorted(FIXED & given.keys()):
-            if given[name] not in (None, theirs.get(name)):
+            if given[name] is not None and theirs.get(name) not in (given[name], disguised(given[name])):
                 raise UsageError(
                     f"--init-from keeps the model's {name}, {theirs.get(name)!r}: not {given[name]!r}."
                 )

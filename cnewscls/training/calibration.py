@@ -37,8 +37,8 @@ class Cascade:
     report: dict[str, float]
 
 
-def fit_mix(task: Task, stages: Sequence[np.ndarray], targets: np.ndarray) -> Mix:
-    """The mix with the least log loss. The targets may be probabilities.
+def fit_mix(task: Task, stages: Sequence[np.ndarray], targets: np.ndarray, weights: np.ndarray | None = None) -> Mix:
+    """The mix with the least log loss. The targets may be probabilities, and the rows have `weights`.
 
     As in Platt scaling they are softened by one row's worth, or a set with no errors would make every
     answer certain.
@@ -48,22 +48,22 @@ def fit_mix(task: Task, stages: Sequence[np.ndarray], targets: np.ndarray) -> Mi
     _, rows, labels = scores.shape
     doubt = 1 / (rows + 2)
     soft = targets[known] * (1 - doubt) + doubt / (labels + task.allows_none)
+    shares = np.ones(rows) if weights is None else weights[known]
+    shares = shares / max(shares.sum(), 1e-9)
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         logits = np.tensordot(values[:-1], scores, 1) + values[-1]
         if task.multi_label:
             spent = np.logaddexp(0, logits).sum(axis=1).clip(1e-300)
-            total = (spent + (0 if task.allows_none else np.log(-np.expm1(-spent)))).sum() - (
-                soft * logits
-            ).sum()
+            losses = spent + (0 if task.allows_none else np.log(-np.expm1(-spent))) - (soft * logits).sum(axis=1)
         else:
-            total = -(soft * log_softmax(logits, axis=1)).sum()
-        errors = task.probabilities(logits) - soft
-        return total / max(rows, 1), np.append(np.tensordot(scores, errors, 2), errors.sum()) / max(rows, 1)
+            losses = -(soft * log_softmax(logits, axis=1)).sum(axis=1)
+        errors = (task.probabilities(logits) - soft) * shares[:, None]
+        return losses @ shares, np.append(np.tensordot(scores, errors, 2), errors.sum())
 
     bounds = [WEIGHT_RANGE] * len(stages) + [(-30, 30) if task.multi_label else (0, 0)]
-    *weights, offset = minimize(loss, [1.0] * len(stages) + [0.0], jac=True, bounds=bounds).x.tolist()
-    return Mix(weights, offset)
+    *factors, offset = minimize(loss, [1.0] * len(stages) + [0.0], jac=True, bounds=bounds).x.tolist()
+    return Mix(factors, offset)
 
 
 def fit_cascade(
@@ -102,7 +102,7 @@ def fit_cascade(
     return Cascade(pass_below if helps else 0.0, mix, {name: float(value) for name, value in report.items()})
 
 
-def fit_thresholds(task: MultiLabelTask, probabilities: np.ndarray, targets: np.ndarray) -> list[float]:
+def fit_thresholds(task: Task, probabilities: np.ndarray, targets: np.ndarray) -> list[float]:
     """Those of the best F1. A label's own is drawn towards the shared one, the more the fewer its rows."""
     bare = MultiLabelTask(task.labels, thresholds=(1.0,) * len(task.labels), allows_none=task.allows_none)
     always = bare.decide(probabilities)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from cnewscls.bundle import StageSpec
+from cnewscls.evaluation.metrics import ACCURACY, AGREEMENT, TRAINING_FIT
 from cnewscls.inference.scorer import calibrated
 from cnewscls.training.calibration import fit_cascade, fit_mix
 from cnewscls.training.corpus import Corpus
@@ -15,6 +17,7 @@ from cnewscls.training.stages import Fitted, Job, trainer
 logger = logging.getLogger(__name__)
 
 ROWS_A_CALL = 4096
+CALIBRATION = ("temperature", "offset", "ngram_weight", "pass_below")
 
 
 @dataclass
@@ -23,16 +26,23 @@ class Model:
     teacher: Fitted | None = None  # where it is not one of the stages
     metrics: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def specs(self) -> tuple[StageSpec, ...]:
+        return tuple(stage.spec for stage in self.stages)
+
 
 def fit_model(job: Job) -> Model:
     model, kinds = Model(), job.settings.stages
     # A teacher fitted on a few new rows would know less than the base model that it is to teach.
     if "ngram" not in kinds and job.recipe.distill and not job.base:
         model.teacher = _calibrate(job, trainer("ngram").fit(job, None))
-    for kind in kinds:
+    for place, kind in enumerate(kinds):
         earlier = model.stages[-1] if model.stages else None
         fitted = trainer(kind).fit(job, earlier or model.teacher)
-        if earlier:
+        if base := job.calibrated_base:
+            theirs = {name: getattr(base.stages[place], name) for name in CALIBRATION}
+            fitted.spec = dataclasses.replace(fitted.spec, **theirs)
+        elif earlier:
             model.metrics["cascade"] = _join(job, earlier, fitted)
         else:
             _calibrate(job, fitted)
@@ -49,7 +59,12 @@ def logits_of(job: Job, fitted: Fitted, corpus: Corpus) -> np.ndarray:
 
 
 def _calibrate(job: Job, fitted: Fitted) -> Fitted:
-    mix = fit_mix(job.task, [logits_of(job, fitted, job.splits.val)], job.splits.val_targets)
+    splits, probe = job.splits, job.splits.probe
+    # A model is always sure of the rows that it has learnt.
+    if splits.score_name == TRAINING_FIT and (logits := fitted.out_of_fold()) is not None:
+        mix = fit_mix(job.task, [logits], job.targets[splits.rows])
+    else:
+        mix = fit_mix(job.task, [logits_of(job, fitted, probe.rows)], probe.targets, probe.rows.facts["stands_for"])
     fitted.spec = dataclasses.replace(fitted.spec, temperature=mix.temperature, offset=mix.offset)
     return fitted
 
@@ -57,7 +72,7 @@ def _calibrate(job: Job, fitted: Fitted) -> Fitted:
 def _join(job: Job, first: Fitted, second: Fitted) -> dict[str, float]:
     """Decide which rows the first stage passes on, and how the second's logits are mixed with its own."""
     splits, spare = job.splits, first.out_of_fold()
-    held, targets = splits.val, splits.val_targets
+    held, targets = splits.probe
     if splits.held:
         held = Corpus.join([held, splits.held])
         targets = job.task.encode(held.labels)
@@ -77,16 +92,16 @@ def _join(job: Job, first: Fitted, second: Fitted) -> dict[str, float]:
         ngram_weight=weight / first.spec.temperature,
         offset=cascade.mix.offset + weight * first.spec.offset,
     )
-    _log_cascade(cascade.report, second.spec.kind, splits.taught)
-    measure = "agreement" if splits.taught else "accuracy"
-    return {name.replace("accuracy", measure): value for name, value in cascade.report.items()}
+    name = AGREEMENT if splits.crawl_probe else splits.score_name
+    _log_cascade(cascade.report, second.spec.kind, name.replace("_", " ").capitalize())
+    return {key.replace(ACCURACY, name): value for key, value in cascade.report.items()}
 
 
-def _log_cascade(report: dict[str, float], kind: str, taught: bool) -> None:
+def _log_cascade(report: dict[str, float], kind: str, measure: str) -> None:
     logger.info(
-        "{measure} on {rows:.0f} held-out rows: n-grams {ngram_accuracy:.2%}, {kind} {network_accuracy:.2%}, "
+        "{measure} on {rows:.0f} rows: n-grams {ngram_accuracy:.2%}, {kind} {network_accuracy:.2%}, "
         "cascade {cascade_accuracy:.2%}; {network_share:.1%} of rows reach the {kind}.".format(
-            measure="Agreement with the teacher" if taught else "Accuracy", kind=kind, **report
+            measure=measure, kind=kind, **report
         )
     )
     if not report["network_share"]:

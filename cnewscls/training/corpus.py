@@ -1,8 +1,9 @@
 """Rows in memory, cleaned: labelled files, an editor's corrections, and a sample of a crawl."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
@@ -25,10 +26,42 @@ from cnewscls.text.utf8 import buffers, from_buffers
 
 logger = logging.getLogger(__name__)
 
+SHORT_TEXT_BYTES = 200  # about 70 characters
 CRAWL_ROWS, CRAWL_BYTES = 100_000, 160 << 20  # the most that is kept of a crawl
-# `row` is the number that messages give, `cut` says that the text was longer than what is kept, and `key`
-# is the raw text's `text_key`, where there are corrections to match.
-FACTS = np.dtype([("file", object), ("row", np.int64), ("cut", bool), ("weight", float), ("key", np.uint64)])
+
+
+class Origin(IntEnum):
+    """Who gave a row its label."""
+
+    PERSON = 0
+    CORRECTION = 1  # a person too, who has checked a model's answer
+    LLM = 2
+    TEACHER = 3
+
+
+class Drawn(IntEnum):
+    """How a sheet's row was picked for labelling."""
+
+    UNKNOWN = 0
+    AT_RANDOM = 1
+    CHOSEN = 2  # for being hard, so it is no fair sample
+
+
+WEIGHTS = np.array([1.0, 4.0, 0.5, 1 / 3])  # how much a row's errors count, by its origin
+FACTS = np.dtype(
+    [
+        ("file", object),
+        ("row", np.int64),  # the number that messages give
+        ("cut", bool),  # the text was longer than what is kept
+        ("key", np.uint64),  # the raw text's `text_key`, where there are corrections to match
+        ("origin", np.uint8),
+        ("drawn", np.uint8),
+        ("stands_for", float),  # this many rows of the input that its sheet was drawn from
+        ("story", np.int64),  # equal for reprints, once the rows are split
+        ("learnt", bool),  # a validation or test row whose story is among the training rows
+        ("inherited", bool),  # from the base model, which has learnt it already
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +73,13 @@ class Corpus:
 
     @classmethod
     def of(
-        cls, texts: pa.LargeStringArray, labels: np.ndarray | None = None, weights: np.ndarray | float = 1
+        cls,
+        texts: pa.LargeStringArray,
+        labels: np.ndarray | None = None,
+        origins: Sequence[Origin] | Origin = Origin.PERSON,
     ) -> Self:
         facts = np.zeros(len(texts), FACTS)
-        facts["weight"] = weights
+        facts["origin"], facts["stands_for"] = origins, 1
         return cls(texts, np.fromiter([()] * len(texts), object) if labels is None else labels, facts)
 
     @classmethod
@@ -66,8 +102,17 @@ class Corpus:
         return np.diff(buffers(self.texts)[1])
 
     @property
+    def short(self) -> bool:
+        """Whether the texts are headlines, and not articles."""
+        return bool(np.median(self.sizes) < SHORT_TEXT_BYTES)
+
+    @property
+    def origins(self) -> np.ndarray:
+        return self.facts["origin"]
+
+    @property
     def weights(self) -> np.ndarray:
-        return self.facts["weight"]
+        return WEIGHTS[self.origins]
 
     @cached_property
     def digests(self) -> np.ndarray:
@@ -90,6 +135,26 @@ def among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.isin(values, others, kind="sort")  # numpy 2.0's other kind overflows on 64-bit hashes
 
 
+def sample_of(parts: Iterable[Corpus], most_rows: int = CRAWL_ROWS) -> Corpus:
+    """The distinct texts with the lowest digests, lowest first: a random sample, in flat memory."""
+
+    def lowest(whole: Corpus) -> tuple[Corpus, bool]:
+        rows = np.unique(whole.digests, return_index=True)[1]
+        count = min(most_rows, int(np.searchsorted(whole.sizes[rows].cumsum(), CRAWL_BYTES)))
+        return whole.take(rows[:count]), count < len(rows)
+
+    held, limit = [Corpus.of(text_array([]))], np.iinfo(np.uint64).max
+    rows = size = 0
+    for part in parts:
+        held.append(part.without((part.sizes == 0) | (part.digests > limit)))
+        rows, size = rows + len(held[-1]), size + held[-1].texts.nbytes
+        if rows > 2 * most_rows or size > 1.5 * CRAWL_BYTES:
+            kept, full = lowest(Corpus.join(held))
+            held, limit = [kept], int(kept.digests[-1]) if full else limit
+            rows, size = len(kept), kept.texts.nbytes
+    return lowest(Corpus.join(held))[0]
+
+
 @dataclass(frozen=True)
 class CorpusReader:
     options: ReadOptions
@@ -98,6 +163,11 @@ class CorpusReader:
     max_chars: int
     labels: tuple[str, ...]  # those that are known before any row is read
     with_keys: bool
+
+    def knowing(self, rows: Corpus) -> Self:
+        """A later file may spell these rows' labels otherwise, as a spreadsheet does with `04000000`."""
+        found = sorted({name for names in set(rows.labels) for name in names})
+        return replace(self, labels=tuple(dict.fromkeys([*self.labels, *found])))
 
     def labelled(self, paths: Sequence[str], columns: tuple[str, ...]) -> Corpus:
         """`columns` are the text columns to prefer."""
@@ -119,22 +189,21 @@ class CorpusReader:
         return Corpus(texts, np.concatenate(labels), np.concatenate(facts), used)
 
     def crawl(self, paths: Sequence[str], columns: tuple[str, ...], progress: Progress) -> Corpus:
-        """The distinct texts with the lowest digests, lowest first: a random sample, in flat memory."""
-        parts, limit, seen, used = [Corpus.of(text_array([]))], np.iinfo(np.uint64).max, 0, tuple[str, ...]()
-        for path in paths:
-            for source in open_inputs(path, self.options, labels=self.labels, trained_columns=columns):
-                used = used or (source.text_columns if source.has_header else ())
-                for batch in source.batches():
-                    part = Corpus.of(self.cleaner(source.texts(batch), self.max_chars).texts)
-                    parts.append(part.without((part.sizes == 0) | (part.digests > limit)))
-                    seen += len(part)
-                    progress(f"Sampling the crawl: {seen:,} rows read", None)
-                    if (
-                        sum(map(len, parts)) > 2 * CRAWL_ROWS
-                        or sum(p.texts.nbytes for p in parts) > 1.5 * CRAWL_BYTES
-                    ):
-                        parts, limit = self._lowest(parts, limit)
-        sample = self._lowest(parts, limit)[0][0]
+        """A random sample of the distinct texts, in random order."""
+        seen, used = 0, tuple[str, ...]()
+
+        def parts() -> Iterator[Corpus]:
+            nonlocal seen, used
+            for path in paths:
+                for source in open_inputs(path, self.options, labels=self.labels, trained_columns=columns):
+                    used = used or (source.text_columns if source.has_header else ())
+                    for batch in source.batches():
+                        seen += len(batch)
+                        progress(f"Sampling the crawl: {seen:,} rows read", None)
+                        texts = self.cleaner(source.texts(batch), self.max_chars).texts
+                        yield Corpus.of(texts, origins=Origin.TEACHER)
+
+        sample = sample_of(parts(), CRAWL_ROWS)
         if not sample:
             raise InputError(f"{paths[0]} has no text to learn from. Check --unlabelled and --text-column.")
         noise = illegible(sample.texts, np.arange(len(sample)))
@@ -142,20 +211,13 @@ class CorpusReader:
         logger.info("Unlabelled rows: %d, of which a sample of %d distinct texts is kept.", seen, len(sample))
         return Corpus(sample.texts, sample.labels, sample.facts, used)
 
-    @staticmethod
-    def _lowest(parts: list[Corpus], limit: int) -> tuple[list[Corpus], int]:
-        whole = Corpus.join(parts)
-        digests, rows = np.unique(whole.digests, return_index=True)
-        count = min(CRAWL_ROWS, int(np.searchsorted(whole.sizes[rows].cumsum(), CRAWL_BYTES)))
-        return [whole.take(rows[:count])], int(digests[count - 1]) if count < len(rows) else limit
-
     def _parts(self, path: str, columns: tuple[str, ...]) -> Iterator[Corpus]:
         blank = 0
         with read_labelled(
             path, self.options, labels=self.labels, trained_columns=columns, rules=self.rules
         ) as source:
             for batch in source.batches():
-                facts, texts = np.zeros(len(batch), FACTS), batch["text"]
+                facts, texts = _sheet_facts(batch), batch["text"]
                 if self.with_keys:
                     facts["key"] = [text_key(text) for text in texts.to_pylist()]
                 if source.is_sheet:
@@ -165,7 +227,7 @@ class CorpusReader:
                     self._refuse_oversized(path, batch["row"][row].as_py())
                 files = gold_labels(batch["file"]) if "file" in batch.schema.names else None
                 facts["file"] = without_secrets(path) if files is None else [name for (name,) in files]
-                facts["row"], facts["cut"], facts["weight"] = batch["row"], cleaned.cut, 1
+                facts["row"], facts["cut"] = batch["row"], cleaned.cut
                 part = Corpus(cleaned.texts, gold_labels(batch["label"]), facts, source.text_columns)
                 blank += int(((part.sizes == 0) & np.logical_not(cleaned.oversized)).sum())
                 yield part.without(part.sizes == 0)
@@ -179,3 +241,15 @@ class CorpusReader:
         if not self.options.skip_bad_rows:
             raise InputError(f"{problem} Fix the row, or pass --skip-bad-rows.")
         logger.warning("%s Skipped.", problem)
+
+
+def _sheet_facts(batch: pa.RecordBatch) -> np.ndarray:
+    """What a review sheet says of its rows, beside their labels."""
+    facts, names = Corpus.of(batch["text"]).facts, batch.schema.names
+    if "by_llm" in names:
+        facts["origin"] = np.where(batch["by_llm"], Origin.LLM, Origin.PERSON)
+    if "chosen" in names:
+        facts["drawn"] = np.where(batch["chosen"], Drawn.CHOSEN, Drawn.AT_RANDOM)
+    if "weight" in names:
+        facts["stands_for"] = batch["weight"]
+    return facts

@@ -110,13 +110,16 @@ class PromptedEncoder:
         return [] if name.isascii() and not (name.isalpha() and len(name) > len(tokens) == 1) else tokens
 
     def name_scores(self, states: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        """How well each name fills the masks. A longer name scores the mean of its pairs of tokens."""
+        """How well each name fills the masks. A longer name scores the mean of its pairs of tokens.
+
+        A name that the encoder does not know scores NaN.
+        """
         tokens = [self.name_ids(name) for name in names]
         wanted = sorted({token for name in tokens for token in name})
         parts = [
             self._word_logits(states[at : at + 512, :MASKS], wanted) for at in range(0, len(states), 512)
         ]
-        logits, scores = np.concatenate(parts), np.zeros((len(states), len(names)), np.float32)
+        logits, scores = np.concatenate(parts), np.full((len(states), len(names)), np.nan, np.float32)
         for column, name in enumerate(tokens):
             if places := [wanted.index(token) for token in name]:
                 firsts, seconds = places[:-1] or places, places[1:] or places

@@ -1,70 +1,106 @@
-"""Rows that a model keeps, so that `--init-from` does not forget what the new rows lack."""
+"""The rows that are kept in a model's private folder, so that `--init-from` forgets no class, and so that an
+export can be checked on real text."""
 
 import dataclasses
 import logging
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cnewscls import bundle
+from cnewscls import bundle, migrate
+from cnewscls.errors import ModelError
 from cnewscls.evaluation.metrics import gold_labels, named
+from cnewscls.formats.atomic import replacing
 from cnewscls.training.base import BaseModel
-from cnewscls.training.corpus import Corpus
+from cnewscls.training.corpus import Corpus, Origin
 from cnewscls.training.splits import Splits
 from cnewscls.training.stages import checkpoint_scorer
 
 logger = logging.getLogger(__name__)
 
-KEPT_ROWS = 3000
+REHEARSAL_ROWS = 3000
+VALIDATION_ROWS, ENCODER_VALIDATION_ROWS = 4000, 1000
 LEAST_ROWS_A_LABEL = 100
+FEWEST_NEW_ROWS = 10  # of each class, without which it would be forgotten
 
 
-def keep_rows(splits: Splits, folder: Path) -> None:
-    sample = _even_sample(splits.train, KEPT_ROWS)
-    labels = pa.array([list(names) for names in sample.labels], pa.list_(pa.string()))
-    pq.write_table(
-        pa.table({"text": sample.texts, "label": labels}), folder / bundle.REHEARSAL, compression="zstd"
-    )
+def keep_rows(splits: Splits, model: Path, manifest: bundle.Manifest) -> None:
+    count = ENCODER_VALIDATION_ROWS if manifest.stage(bundle.EncoderSpec) else VALIDATION_ROWS
+    spread = np.unique(np.linspace(0, len(splits.val) - 1, count).astype(np.int64))
+    sample = even_sample(splits.train, REHEARSAL_ROWS)
+    tables = {
+        "validation": {"text": splits.val.texts.take(spread)},
+        "rehearsal": {
+            "text": sample.texts,
+            "label": pa.array([list(names) for names in sample.labels], pa.list_(pa.string())),
+            "origin": [Origin(origin).name.lower() for origin in sample.origins],
+        },
+    }
+    for kind, columns in tables.items():
+        with replacing(str(bundle.private_rows(model, manifest, kind)), overwrite=True) as sink:
+            pq.write_table(pa.table(columns), sink, compression="zstd")
+
+
+def kept_rows(model: Path, manifest: bundle.Manifest, kind: str) -> pa.Table | None:
+    """The "validation" or the "rehearsal" rows, or None where the model has come without them."""
+    if (path := bundle.private_rows(model, manifest, kind)).exists():
+        return pq.read_table(path)
+    return migrate.kept_rows(model, manifest.settings, kind)
 
 
 def with_rehearsal(splits: Splits, base: BaseModel) -> Splits:
+    if base.manifest.task.allows_none:
+        splits = dataclasses.replace(splits, task=dataclasses.replace(splits.task, allows_none=True))
     old = base.load(_old_rows)
     if old is None:
-        logger.warning(
-            "%s has no training/ folder, so its old rows cannot be rehearsed, and it may forget the classes "
-            "that the new rows lack. Add some old rows with another --train.",
-            base.folder,
-        )
+        _refuse_to_forget(splits.train, base)
         return splits
     if 2 * np.count_nonzero(old.shared_with(splits.val)) > len(old):
-        # The base kept only its validation texts, and they are to validate again. Each use gets half.
+        # The same texts cannot both teach and validate, so each use gets half of them.
         taken = splits.val.shared_with(old) & (np.arange(len(splits.val)) % 2 == 1)
         splits = dataclasses.replace(splits, val=splits.val.without(taken))
     old = old.without(old.shared_with(splits.train) | old.shared_with(splits.val))
-    old = _even_sample(old, max(len(splits.train), LEAST_ROWS_A_LABEL * len(base.manifest.labels)))
+    old = even_sample(old, max(len(splits.train), LEAST_ROWS_A_LABEL * len(base.manifest.labels)))
+    old.facts["story"] = -1 - np.arange(len(old))
     logger.info("Rehearsing %d rows of the base model.", len(old))
     return splits.with_rows(old)
 
 
-def _old_rows(folder: Path, manifest: bundle.Manifest) -> Corpus | None:
-    """A model that kept no labelled rows has its validation texts, and labels those itself."""
-    if (folder / bundle.REHEARSAL).exists():
-        table = pq.read_table(folder / bundle.REHEARSAL)
-        return Corpus.of(table["text"].combine_chunks(), gold_labels(table["label"].combine_chunks()))
-    if not (folder / bundle.VALIDATION).exists():
-        return None
-    texts = pq.read_table(folder / bundle.VALIDATION)["text"].combine_chunks()
-    scores = checkpoint_scorer(folder, "cpu").score(texts)
-    rows = Corpus.of(texts, named(manifest.labels, manifest.task.decide(scores.probabilities)))
-    return rows.without(~scores.scored)
-
-
-def _even_sample(corpus: Corpus, count: int) -> Corpus:
-    """The labels take turns, so that the rare ones are all there."""
-    order, taken = np.random.default_rng(0).permutation(len(corpus)), dict[tuple[str, ...], int]()
+def even_sample(corpus: Corpus, count: int) -> Corpus:
+    """The labels take turns, so that the rare ones are all there. A teacher's rows come last in each."""
+    order, taken = np.random.default_rng(0).permutation(len(corpus)), Counter[tuple[str, ...]]()
+    order = order[np.argsort(corpus.origins[order] == Origin.TEACHER, kind="stable")]
     turns = np.empty(len(corpus), np.int64)
     for row, names in zip(order.tolist(), corpus.labels[order], strict=True):
-        turns[row] = taken[names[:1]] = taken.get(names[:1], 0) + 1
+        taken[names[:1]] += 1
+        turns[row] = taken[names[:1]]
     return corpus.take(np.sort(np.argsort(turns, kind="stable")[:count]))
+
+
+def _old_rows(model: Path, manifest: bundle.Manifest) -> Corpus | None:
+    """A model that has only its validation texts labels those itself."""
+    if table := kept_rows(model, manifest, "rehearsal"):
+        texts, labels = table["text"].combine_chunks(), gold_labels(table["label"].combine_chunks())
+        rows = Corpus.of(texts, labels, [Origin[name.upper()] for name in table["origin"].to_pylist()])
+    elif table := kept_rows(model, manifest, "validation"):
+        texts = table["text"].combine_chunks()
+        scores = checkpoint_scorer(model, "cpu").score(texts)
+        labels = named(manifest.labels, manifest.task.decide(scores.probabilities))
+        rows = Corpus.of(texts, labels, Origin.TEACHER).without(~scores.scored)
+    else:
+        return None
+    rows.facts["inherited"] = True
+    return rows
+
+
+def _refuse_to_forget(new: Corpus, base: BaseModel) -> None:
+    counts = Counter(name for names in new.labels for name in names)
+    if lacking := [label for label in base.manifest.labels if counts[label] < FEWEST_NEW_ROWS]:
+        raise ModelError(
+            f"Going on from {base.folder} would forget {', '.join(lacking[:10])}: its old rows are not in "
+            f"{bundle.private_folder(base.folder)}. Copy that folder from where the model was trained, "
+            f"or pass --train with {FEWEST_NEW_ROWS} rows or more of each class."
+        )

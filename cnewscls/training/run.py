@@ -4,41 +4,35 @@ import dataclasses
 import logging
 import os
 import shlex
-from collections import Counter
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from cnewscls import bundle
 from cnewscls.errors import InputError
-from cnewscls.evaluation.metrics import describe_unlabelled, measure
+from cnewscls.evaluation import seen
+from cnewscls.evaluation.metrics import ACCURACY, measure
+from cnewscls.formats.classes import read_classes
 from cnewscls.formats.labelled import LabelRules
-from cnewscls.inference.scorer import Scorer, calibrated
-from cnewscls.inference.scores import rates
+from cnewscls.inference.scorer import calibrated
 from cnewscls.settings.fields import as_flags, default_model, reject_unknown
 from cnewscls.settings.progress import Progress, silent
 from cnewscls.settings.reading import ReadOptions
-from cnewscls.settings.training import TrainSettings, read_config
-from cnewscls.task import MultiLabelTask
-from cnewscls.text.cleaning import Cleaned, Cleaner
+from cnewscls.settings.training import PATHS, TrainSettings, read_config
+from cnewscls.text.cleaning import Cleaner
 from cnewscls.training import rehearsal
-from cnewscls.training.base import BaseModel
-from cnewscls.training.calibration import fit_thresholds
-from cnewscls.training.cascade import ROWS_A_CALL, Model, fit_model, logits_of
-from cnewscls.training.corpus import Corpus, CorpusReader
+from cnewscls.training.base import BaseModel, disguised
+from cnewscls.training.cascade import Model, fit_model, logits_of
+from cnewscls.training.corpus import Corpus, CorpusReader, Origin
 from cnewscls.training.recipe import make_recipe, reading_limit
-from cnewscls.training.splits import read_splits, with_default_paths
+from cnewscls.training.scoring import assemble
+from cnewscls.training.splits import Splits, read_splits, with_default_paths
 from cnewscls.training.stages import Job
-from cnewscls.training.workspace import RUN_VERSION, Workspace, attached, storable
+from cnewscls.training.workspace import Workspace, attached, storable
 
 logger = logging.getLogger(__name__)
-
-ROWS_KEPT_FOR_EXPORT = {"encoder": 1000}
-USUAL_ROWS_KEPT_FOR_EXPORT = 4000
 
 
 def train(
@@ -61,174 +55,125 @@ def train(
     with workspace.locked():
         workspace.check(resume, overwrite)
         if resume and workspace.ready:
-            workspace.publish()
-        elif resume and workspace.has_model and not workspace.interrupted:
-            logger.info("%s is already finished; there is nothing to resume.", workspace.model)
+            metrics = bundle.read_manifest(workspace.folder).metrics
         else:
             resume = resume and workspace.interrupted
-            _train(workspace, workspace.resumed(given) if resume else given, resume, progress)
-            workspace.publish()
-        return bundle.read_manifest(workspace.model).metrics
+            metrics = _train(workspace, workspace.record["given"] | given if resume else given, resume, progress)
+        workspace.publish()
+    return metrics
 
 
-def _train(workspace: Workspace, given: dict[str, Any], resume: bool, progress: Progress) -> None:
+def _train(workspace: Workspace, given: dict[str, Any], resume: bool, progress: Progress) -> dict[str, Any]:
     base = BaseModel.open(given["init_from"]) if given.get("init_from") else None
     settings = with_default_paths(TrainSettings.pick(base.inherited(given) if base else given))
-    reading, current = ReadOptions.pick(given), not resume or workspace.version == RUN_VERSION
+    reading, early = ReadOptions.pick(given), BufferingHandler(capacity=100_000)
     workspace.check_inputs([*settings.inputs, reading.class_list])
-    early = BufferingHandler(capacity=100_000)
-    with attached(early):
-        device, encoder = _check_early(settings, base)
-        reader = _reader(settings, reading, base)
+
+    with workspace.starting(given, resume), attached(early):
+        device, names = _check_early(settings, base), _class_names(settings)
+        reader = _reader(settings, reading, names, _cleaner(settings, base, workspace), base)
         progress("Reading", None)
         columns = base.manifest.text_columns if base else ()
-        splits = read_splits(settings, reader, columns, group_duplicates=current)
-        columns = splits.train.text_columns or columns
-        reader = dataclasses.replace(reader, labels=splits.task.labels)
-        crawl = reader.crawl(settings.unlabelled, columns, progress) if settings.unlabelled else None
-        records = list(early.buffer)
-    # What an encoder is fine-tuned on depends on the kind of device.
-    data = splits.fingerprint() + (f" {crawl.digests.sum()}" if crawl else "")
-    data += f" {device.type}" if settings.arch == "encoder" else ""
-    workspace.begin(given, dataclasses.asdict(settings) | dataclasses.asdict(reading), data, resume)
-    with workspace.log_file(records):
-        reader.cleaner.save(workspace.folder / bundle.SERVING)
-        own_rows, used, metrics, unseen = len(splits.train), {}, dict[str, Any](), None
-        if base and current:
+        splits = read_splits(settings, reader, columns, workspace.record)
+        crawl = _read_crawl(settings, reader, splits, columns, progress)
+        # What an encoder is fine-tuned on depends on the kind of device.
+        data = splits.fingerprint() + (f" {crawl.digests.sum()}" if crawl else "")
+        data += f" {device.type}" if settings.arch == "encoder" else ""
+        splits = splits.for_scoring()
+        if base:
             splits = rehearsal.with_rehearsal(splits, base)
-        if crawl:
-            from cnewscls.training.teaching import teach
+        workspace.keep_to(dataclasses.asdict(settings) | dataclasses.asdict(reading), data)
+        private, records = workspace.open_private_folder(), list(early.buffer)
 
-            splits, unseen, metrics = teach(settings, splits, own_rows, crawl, encoder, progress)
-            columns = columns or crawl.text_columns
-        if encoder:
-            used = {"encoder": encoder.pretrained.name, "encoder_revision": encoder.pretrained.revision}
-        if base and base.manifest.multi_label and base.manifest.multi_label.allows_none:
-            splits = dataclasses.replace(splits, task=dataclasses.replace(splits.task, allows_none=True))
+    with workspace.log_files(records, private):
+        reader.cleaner.save(workspace.folder / bundle.SERVING)
+        taught = None
+        if crawl:
+            from cnewscls.training.teaching import teach  # it imports scikit-learn
+
+            taught = teach(settings, names, splits, crawl, device, progress)
+            splits = taught.splits
         recipe = make_recipe(settings, splits.train, len(splits.task.labels))
         job = Job(settings, recipe, splits, base, workspace.folder, device, progress)
         model = fit_model(job)
-        manifest = _assemble(job, model, reader.cleaner, columns, unseen)
+        manifest = assemble(job, model, reader.cleaner, taught and taught.unseen)
         _advise(job, model, manifest, given, workspace.model)
-        _keep_rows(job)
-    used = (
-        dataclasses.asdict(recipe)
-        | used
-        | {k: v for stage in model.stages for k, v in stage.settings.items()}
-    )
-    del used["short"]
+
+    metrics = (taught.metrics if taught else {}) | manifest.metrics
+    _record_seen_texts(job)
     files, checkpoint = workspace.hashes()
-    workspace.finish(
-        dataclasses.replace(
-            manifest,
-            files=files,
-            checkpoint=checkpoint,
-            metrics=metrics | manifest.metrics | model.metrics,
-            history=model.stages[-1].history,
-            settings=storable(dataclasses.asdict(settings) | used),
-        )
+    manifest = dataclasses.replace(
+        manifest,
+        text_columns=manifest.text_columns or (crawl.text_columns if crawl else ()) or columns,
+        files=files,
+        checkpoint=checkpoint,
+        metrics={split: _without(scores, "examples") for split, scores in metrics.items()},
+        settings=_stored_settings(job, model, taught.settings if taught else {}),
     )
+    if private:
+        rehearsal.keep_rows(splits, workspace.model, manifest)
+    workspace.finish(manifest)
+    return metrics
 
 
-def _check_early(settings: TrainSettings, base: BaseModel | None) -> tuple[Any, Any]:
-    """Find what would fail only after minutes of work. Returns torch's device, and the teaching encoder."""
+def _check_early(settings: TrainSettings, base: BaseModel | None) -> Any:
+    """Find what would fail only after minutes of work. Returns torch's device, if one is needed."""
     for path in (settings.vectors, *(() if base else (settings.user_dict, settings.pkuseg_model))):
         if path and not Path(path).exists():
             raise InputError(f"{path} does not exist. Check the path.")
     if settings.arch == "ngram" and not settings.taught_by_encoder:
-        return None, None
+        return None
     from cnewscls.networks.pretrained import Pretrained
-    from cnewscls.training.devices import choose_device, encoder_precision
-    from cnewscls.training.prompting import PromptedEncoder
+    from cnewscls.training.devices import choose_device
 
     device = choose_device(settings.device)
-    if not settings.taught_by_encoder:
-        if settings.arch == "encoder" and not base:
-            Pretrained.find(settings.encoder_name)
-        return device, None
-    encoder = PromptedEncoder(Pretrained.find(settings.encoder_name), device, encoder_precision(device))
-    if settings.from_names:
-        encoder.check_names(settings.label_names)
-    return device, encoder
+    if settings.taught_by_encoder or (settings.arch == "encoder" and not base):
+        Pretrained.find(settings.encoder_name)
+    return device
 
 
-def _reader(settings: TrainSettings, reading: ReadOptions, base: BaseModel | None) -> CorpusReader:
-    cleaner = Cleaner.create(settings.clean)
-    known = tuple(settings.label_names)
+def _class_names(settings: TrainSettings) -> dict[str, str]:
+    """The classes that the user has named, each with its meaning."""
+    names = {label: label for label in read_classes(settings.classes)} if settings.classes else settings.label_names
+    return names | {settings.other: settings.other} if names and settings.other else names
+
+
+def _cleaner(settings: TrainSettings, base: BaseModel | None, workspace: Workspace) -> Cleaner:
+    """Weights that exist already must be fed the text that they were trained on."""
+    if (workspace.folder / bundle.TRAINING_STATE).exists():
+        return Cleaner.load(workspace.folder / bundle.SERVING, settings.clean)
     if base:
-        cleaner = base.load(lambda folder, _: Cleaner.load(folder / bundle.SERVING, settings.clean))
-        known = tuple(dict.fromkeys([*base.manifest.labels, *known]))
-    spellings = {
-        spelling: label for label, name in settings.label_names.items() for spelling in (name, label)
-    }
-    rules = LabelRules(
-        settings.multi_label, settings.label_separator, settings.levels, settings.sublabel_column, spellings
-    )
+        return base.load(lambda folder, _: Cleaner.load(folder / bundle.SERVING, settings.clean))
+    return Cleaner.create(settings.clean, keep_spaces=settings.segmenter == "whitespace")
+
+
+def _reader(
+    settings: TrainSettings, reading: ReadOptions, names: dict[str, str], cleaner: Cleaner, base: BaseModel | None
+) -> CorpusReader:
+    known = tuple(dict.fromkeys([*(base.manifest.labels if base else ()), *names, *filter(None, [settings.other])]))
+    rules = LabelRules.of(settings, {spelling: label for label, name in names.items() for spelling in (name, label)})
     return CorpusReader(reading, rules, cleaner, reading_limit(settings), known, bool(settings.corrections))
 
 
-def _assemble(
-    job: Job, model: Model, cleaner: Cleaner, columns: tuple[str, ...], unseen: Corpus | None
-) -> bundle.Manifest:
-    """Fit what belongs to the whole model, and score it. `unseen` is the crawl's held-out part."""
-    settings, splits, task = job.settings, job.splits, job.task
-    manifest = bundle.Manifest(task.labels, columns, settings.clean, reading_limit(settings), ())
-    manifest = dataclasses.replace(manifest, level_separator=task.level_separator)
-
-    def score(corpus: Corpus, **changes: Any) -> tuple[np.ndarray, dict[str, float]]:
-        nonlocal manifest
-        manifest = dataclasses.replace(
-            manifest, stages=tuple(stage.spec for stage in model.stages), **changes
-        )
-        scorer, parts = Scorer(manifest, cleaner, [stage.stage for stage in model.stages]), []
-        for at in range(0, len(corpus), ROWS_A_CALL):
-            job.progress("Scoring", at / len(corpus) or None)
-            span = slice(at, at + ROWS_A_CALL)
-            parts.append(scorer.score_cleaned(Cleaned(corpus.texts[span], corpus.facts["cut"][span].copy())))
-        counts = sum((part.counts for part in parts), Counter[str]())
-        return np.concatenate([part.probabilities for part in parts]), rates(counts)
-
-    def measured(name: str, corpus: Corpus, probabilities: np.ndarray) -> dict[str, Any]:
-        metrics = measure(corpus.labels, probabilities, manifest.task)
-        logger.info("%s accuracy: %.4f on %d rows.", name.capitalize(), metrics["accuracy"], len(corpus))
-        return {name: metrics}
-
-    several = (
-        bundle.MultiLabel(task.separator, [], task.allows_none) if isinstance(task, MultiLabelTask) else None
-    )
-    probabilities, seen = score(splits.val, multi_label=several)
-    if several and isinstance(task, MultiLabelTask):
-        several = dataclasses.replace(
-            several, thresholds=fit_thresholds(task, probabilities, task.encode(splits.val.labels))
-        )
-        manifest = dataclasses.replace(manifest, multi_label=several)
-    metrics = {} if splits.taught else measured("validation", splits.val, probabilities)
-    if unseen:
-        probabilities = probabilities if unseen is splits.val else score(unseen)[0]
-        metrics["unlabelled"] = describe_unlabelled(unseen.texts, probabilities, manifest.task)
-    for stage in model.stages:
-        stage.finish()
-    if splits.test:
-        metrics |= measured("test", splits.test, score(splits.test)[0])
-    return dataclasses.replace(
-        manifest, stages=tuple(stage.spec for stage in model.stages), rates=seen, metrics=metrics
-    )
+def _read_crawl(
+    settings: TrainSettings, reader: CorpusReader, splits: Splits, columns: tuple[str, ...], progress: Progress
+) -> Corpus | None:
+    if not settings.unlabelled:
+        return None
+    reader = dataclasses.replace(reader, labels=splits.task.labels)
+    return reader.crawl(settings.unlabelled, splits.train.text_columns or columns, progress)
 
 
 def _advise(job: Job, model: Model, manifest: bundle.Manifest, given: dict[str, Any], folder: Path) -> None:
-    if not (model.teacher and "validation" in manifest.metrics):
+    """Say so if the n-gram model, which only taught the network, is the better of the two."""
+    ours = manifest.metrics.get("validation", {}).get(ACCURACY)
+    if not model.teacher or ours is None:
         return
     logits = calibrated(logits_of(job, model.teacher, job.splits.val), model.teacher.spec)
-    theirs = measure(job.splits.val.labels, job.task.probabilities(logits), job.task)["accuracy"]
-    if theirs > (ours := manifest.metrics["validation"]["accuracy"]):
-        dropped = (
-            "arch",
-            "projection",
-            "vectors",
-            "max_chars",
-            *(() if job.settings.unlabelled else ["encoder"]),
-        )
-        kept = storable({name: value for name, value in given.items() if name not in dropped})
+    theirs = measure(job.splits.val.labels, job.task.probabilities(logits), job.task)[ACCURACY]
+    if theirs > ours:
+        dropped = ("arch", "projection", "vectors", "max_chars", *["encoder"] * (not job.settings.unlabelled))
+        kept = storable(_without(given, *dropped))
         flags = [*as_flags(kept, TrainSettings, ReadOptions), "--arch", "ngram", "--model", str(folder)]
         logger.warning(
             "On the validation rows the n-gram model scores %.2f%%, and this %s %.2f%%. "
@@ -238,11 +183,27 @@ def _advise(job: Job, model: Model, manifest: bundle.Manifest, given: dict[str, 
         )
 
 
-def _keep_rows(job: Job) -> None:
-    """Those on which an export is compared with the checkpoint, and those that a later model rehearses."""
-    val, count = job.splits.val, ROWS_KEPT_FOR_EXPORT.get(job.settings.arch, USUAL_ROWS_KEPT_FOR_EXPORT)
-    rows = np.unique(np.linspace(0, len(val) - 1, count).astype(np.int64))
-    pq.write_table(
-        pa.table({"text": val.texts.take(rows)}), job.folder / bundle.VALIDATION, compression="zstd"
-    )
-    rehearsal.keep_rows(job.splits, job.folder)
+def _record_seen_texts(job: Job) -> None:
+    """So that `evaluate` takes none of them for a test row. An n-gram stage learns the held-out rows too."""
+    train = job.splits.train
+    learnt = train.origins != Origin.TEACHER
+    if "ngram" not in job.settings.stages:
+        learnt &= np.isin(np.arange(len(train)), job.splits.rows)
+    inherited = job.base.load(lambda folder, _: seen.load(folder / bundle.SEEN)) if job.base else None
+    seen.save(job.folder / bundle.SEEN, train.without(~learnt).texts, inherited)
+
+
+def _stored_settings(job: Job, model: Model, teaching: dict[str, Any]) -> dict[str, Any]:
+    """The values that were used, with nothing that names a file or a folder of the user's."""
+    stored = dataclasses.asdict(job.settings) | {"encoder": None} | teaching
+    stored |= _without(dataclasses.asdict(job.recipe), "short")
+    for stage in model.stages:
+        stored |= stage.settings
+    for name in PATHS:
+        paths = stored[name]
+        stored[name] = list(map(disguised, paths)) if isinstance(paths, tuple) else paths and disguised(paths)
+    return storable(stored)
+
+
+def _without(content: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in content.items() if name not in names}

@@ -3,17 +3,21 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from cnewscls import migrate
 from cnewscls.errors import InputError
+from cnewscls.evaluation.metrics import ACCURACY, AGREEMENT, TRAINING_FIT
+from cnewscls.formats.label_set import joined_labels
 from cnewscls.settings.training import TrainSettings
 from cnewscls.task import MultiLabelTask, Task
+from cnewscls.text.reprints import stories
 from cnewscls.training import checks
-from cnewscls.training.corpus import Corpus, CorpusReader, among
+from cnewscls.training.corpus import Corpus, CorpusReader, Drawn, Origin, among
 from cnewscls.training.recipe import most_validation_rows
 
 logger = logging.getLogger(__name__)
@@ -21,7 +25,13 @@ logger = logging.getLogger(__name__)
 MAX_LABELS = 1000
 HELD_OUT_SHARE = 0.1
 FEW_LABELS = 2000  # with a crawl, fewer labelled rows than this are cross-validated, and none is held out
-CORRECTION_WEIGHT = 4.0
+
+
+class Probe(NamedTuple):
+    """Rows to calibrate a model on, and each label's true probability for each of them."""
+
+    rows: Corpus
+    targets: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -32,22 +42,31 @@ class Splits:
     val: Corpus
     held: Corpus | None  # more rows for fitting a cascade, where validation has few
     test: Corpus | None
-    # Where there are too few labels to hold any out, `val` is part of the crawl, and these are its targets.
-    soft_targets: np.ndarray | None = None
+    crawl_probe: Probe | None = None  # a taught model is calibrated on its crawl
+
+    @property
+    def probe(self) -> Probe:
+        return self.crawl_probe or Probe(self.val, self.task.encode(self.val.labels))
 
     @property
     def taught(self) -> bool:
         """Whether the validation rows have the teacher's labels, and so say nothing about accuracy."""
-        return self.soft_targets is not None
+        return bool((self.val.origins == Origin.TEACHER).any())
 
-    @cached_property
-    def val_targets(self) -> np.ndarray:
-        return self.task.encode(self.val.labels) if self.soft_targets is None else self.soft_targets
+    @property
+    def score_name(self) -> str:
+        return score_name(self.val)
 
     def with_rows(self, more: Corpus) -> "Splits":
         """More rows to learn from, which are never held out."""
         rows = np.concatenate([self.rows, len(self.train) + np.arange(len(more))])
         return dataclasses.replace(self, train=Corpus.join([self.train, more]), rows=rows)
+
+    def for_scoring(self) -> "Splits":
+        """With only those validation and test rows that make a fair test, wherever there are any."""
+        learnt = self.train.facts["story"]
+        val = _fair_test("validation", self.val, learnt[self.rows])
+        return dataclasses.replace(self, val=val, test=self.test and _fair_test("test", self.test, learnt))
 
     def fingerprint(self) -> str:
         parts = []
@@ -58,8 +77,15 @@ class Splits:
         return xxhash.xxh3_128_hexdigest(b"".join(parts) + repr(self.task.labels).encode())
 
 
+def score_name(rows: Corpus) -> str:
+    """Only people's labels, which the model never learnt from, give an accuracy."""
+    if rows.facts["learnt"].any():
+        return TRAINING_FIT
+    return AGREEMENT if np.isin(rows.origins, (Origin.LLM, Origin.TEACHER)).any() else ACCURACY
+
+
 def with_default_paths(settings: TrainSettings) -> TrainSettings:
-    if settings.train or settings.labels or (settings.init_from and settings.corrections):
+    if settings.train or settings.labels or settings.classes or (settings.init_from and settings.corrections):
         return settings
     train, val, test = (_cnews_file(split) for split in ("train", "val", "test"))
     if train:
@@ -75,25 +101,28 @@ def with_default_paths(settings: TrainSettings) -> TrainSettings:
 
 
 def read_splits(
-    settings: TrainSettings, reader: CorpusReader, columns: tuple[str, ...], group_duplicates: bool = True
+    settings: TrainSettings, reader: CorpusReader, columns: tuple[str, ...], record: dict[str, Any]
 ) -> Splits:
-    """`reader.labels` keep their places, and `columns` are the text columns to prefer."""
-    old = reader.labelled(settings.train, columns)
-    columns = old.text_columns or columns
+    """`reader.labels` keep their places, `columns` are the text columns to prefer, and `record` is the run's."""
+    known, old = reader.labels, reader.labelled(settings.train, columns)
+    reader, columns = reader.knowing(old), old.text_columns or columns
     val, test = (reader.labelled([path], columns) if path else None for path in (settings.val, settings.test))
     train = _corrected(old, reader.labelled(settings.corrections, columns)) if settings.corrections else old
-    task = _task(settings, reader.labels, train)
-    checks.describe(task, train, {"validation": val, "test": test}, reader.labels)
+    train = _one_row_a_text(_people_first(train), settings)
+    task = _task(settings, known, train)
+    checks.describe(task, train, {"validation": val, "test": test}, known)
+    _mark_stories([rows for rows in (train, val, test) if rows])
     rows, random = np.arange(len(train)), np.random.default_rng(settings.seed)
     targets, most = task.encode(train.labels), most_validation_rows(settings, val or train)
-    groups = train.digests if group_duplicates else rows
+    groups = migrate.split_groups(record, train.digests, train.facts["story"])
 
     def take_out(rows: np.ndarray, most: int) -> tuple[np.ndarray, Corpus]:
-        # Corrections are too few to spare, unless they are all that there is.
-        free = rows[train.weights[rows] == 1] if (train.weights == 1).any() else rows
-        out = hold_out(
-            free[np.sort(np.unique(groups[free], return_index=True)[1])], targets, task, most, random
-        )
+        """One copy of each story is scored, and none of its copies is learnt from."""
+        free = rows[fair_sample(train)[rows]]
+        out = free[np.sort(np.unique(groups[free], return_index=True)[1])]
+        # A sheet's small random share is there for this, so all of it is taken.
+        if not (train.facts["drawn"][out] == Drawn.AT_RANDOM).all() or len(out) > min(most, len(rows) // 2):
+            out = hold_out(out, targets, task, most, random)
         return rows[~among(groups[rows], groups[out])], train.take(out)
 
     if val is None and settings.unlabelled and len(train) < FEW_LABELS:
@@ -102,8 +131,8 @@ def read_splits(
         rows, val = take_out(rows, most)
         logger.info("Holding out %d rows for validation.", len(val))
         if not val:
-            logger.warning("There are too few rows to hold any out, so validation uses the training rows.")
-            val = train
+            logger.warning("There are too few rows to hold any out, so the accuracy is unknown.")
+            val = train.take(rows)
     elif settings.arch == "encoder" and len(val) > most:
         logger.info("An encoder is slow to score with, so %d of the validation rows are used.", most)
         val = val.take(np.sort(random.permutation(len(val))[:most]))
@@ -114,6 +143,19 @@ def read_splits(
     if settings.cascade and len(val) < most and len(rows) and not settings.unlabelled:
         rows, held = take_out(rows, most - len(val))
     return Splits(task, train, rows, val, held or None, test)
+
+
+def fair_sample(labelled: Corpus) -> np.ndarray:
+    """The rows that a model is best scored on. Each kind serves only where there is none of those before it."""
+    drawn, origins = labelled.facts["drawn"], labelled.origins
+    people = (origins == Origin.PERSON) & (drawn != Drawn.CHOSEN)
+    kinds = (
+        people & (people.sum() >= FEW_LABELS),
+        (drawn == Drawn.AT_RANDOM) & (origins != Origin.CORRECTION),
+        (drawn != Drawn.CHOSEN) & (origins != Origin.CORRECTION),  # corrections are too few to spare
+        drawn != Drawn.CHOSEN,
+    )
+    return next((kind for kind in kinds if kind.any()), np.ones(len(labelled), np.bool_))
 
 
 def hold_out(
@@ -136,9 +178,9 @@ def hold_out(
     return rows[out]
 
 
-def folds(targets: np.ndarray, digests: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Each row's fold: stratified, and the same for equal texts."""
-    _, firsts, group = np.unique(digests, return_index=True, return_inverse=True)
+def folds(targets: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Each row's fold: stratified, and the same within a group."""
+    _, firsts, group = np.unique(groups, return_index=True, return_inverse=True)
     shuffled = np.random.default_rng(seed).permutation(np.sort(firsts))
     fold = np.empty(len(targets), np.int64)
     fold[shuffled[np.argsort(targets[shuffled].argmax(axis=1), kind="stable")]] = (
@@ -147,11 +189,46 @@ def folds(targets: np.ndarray, digests: np.ndarray, count: int, seed: int) -> np
     return fold[firsts[group]]
 
 
+def _mark_stories(parts: list[Corpus]) -> None:
+    found = stories(Corpus.join(parts).texts) if parts else np.zeros(0, np.int64)
+    for part, own in zip(parts, np.split(found, np.cumsum([len(part) for part in parts])), strict=False):
+        part.facts["story"] = own
+
+
+def _fair_test(name: str, rows: Corpus, learnt_stories: np.ndarray) -> Corpus:
+    learnt = rows.facts["learnt"] = among(rows.facts["story"], learnt_stories)
+    unfair = learnt | (rows.facts["drawn"] == Drawn.CHOSEN)
+    unfair = learnt if unfair.all() else unfair
+    if unfair.all() or not unfair.any():
+        return rows
+    logger.info(
+        "Of the %s rows, %d are not scored: they are training rows or reprints of them, or no fair sample.",
+        *(name, unfair.sum()),
+    )
+    return rows.without(unfair)
+
+
+def _people_first(rows: Corpus) -> Corpus:
+    """A person's label for a text replaces an LLM's."""
+    by_llm = rows.origins == Origin.LLM
+    return rows.without(by_llm & among(rows.digests, rows.digests[~by_llm])) if by_llm.any() else rows
+
+
+def _one_row_a_text(rows: Corpus, settings: TrainSettings) -> Corpus:
+    """With several labels, a text that is in several inputs has the labels of them all."""
+    if not settings.multi_label or len(settings.train) < 2:
+        return rows
+    joined = joined_labels(rows.digests.tolist(), rows.labels)
+    labels = np.fromiter(joined.values(), object, len(joined))
+    return dataclasses.replace(rows.take(np.fromiter(joined, np.int64)), labels=labels)
+
+
 def _corrected(old: Corpus, corrections: Corpus) -> Corpus:
     """A corrected text replaces its old rows. Of two corrections of one text, the later holds."""
     keys = corrections.facts["key"]
+    checks.warn_of_disagreements(corrections)
     corrections = corrections.take(np.sort(len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]))
-    corrections.facts["weight"] = CORRECTION_WEIGHT
+    corrections.origins[corrections.origins == Origin.PERSON] = Origin.CORRECTION
     replaced = old.shared_with(corrections) | among(old.facts["key"], keys)
     logger.info("Corrections: %d rows, which replace %d training rows.", len(corrections), replaced.sum())
     return dataclasses.replace(
@@ -177,7 +254,7 @@ def _task(settings: TrainSettings, known: tuple[str, ...], train: Corpus) -> Tas
         )
     if settings.multi_label:
         return MultiLabelTask(labels, between, (), settings.label_separator, allows_none=() in distinct)
-    return Task(labels, between)
+    return Task(labels, between, other=settings.other)
 
 
 def _cnews_file(split: str) -> str | None:

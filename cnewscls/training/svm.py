@@ -12,10 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls.settings.machine import usable_cores
+from cnewscls.settings.training import TrainSettings
 from cnewscls.text.jit import add_scaled, kernel, prefetch
 from cnewscls.text.ngrams import AHEAD, TERM_WEIGHT, Hashing, NgramModel, count_ngrams, scratch, table_width
 from cnewscls.text.utf8 import buffers
-from cnewscls.training.recipe import Recipe
+from cnewscls.training.corpus import Corpus
+from cnewscls.training.recipe import Recipe, make_recipe
 from cnewscls.training.splits import folds
 
 MAX_PASSES = 30
@@ -62,6 +64,12 @@ class Problem:
             base,
         )
 
+    @classmethod
+    def usual(cls, corpus: Corpus, targets: np.ndarray, weights: np.ndarray) -> Self:
+        """With the default settings, for a model that serves another and is not kept."""
+        settings = TrainSettings(arch="ngram", multi_label=bool((targets.sum(axis=1) > 1).any()))
+        return cls.of(corpus.texts, targets, weights, make_recipe(settings, corpus, targets.shape[1]), seed=0)
+
     def fit(self, rows: np.ndarray) -> NgramModel:
         weights, bias = self._start(rows)
         duals = np.zeros(self.targets.shape, np.float32)
@@ -77,9 +85,9 @@ class Problem:
                 break
         return _quantised(self.hashing, weights, bias)
 
-    def out_of_fold(self, rows: np.ndarray, digests: np.ndarray) -> np.ndarray:
-        """For each of these rows, the scores of a model that saw neither it nor another with its digest."""
-        fold = folds(self.targets[rows], digests[rows], FOLDS, self.seed)
+    def out_of_fold(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """For each of these rows, the scores of a model that saw neither it nor another of its group."""
+        fold = folds(self.targets[rows], groups[rows], FOLDS, self.seed)
         scores = np.empty((len(rows), self.targets.shape[1]), np.float32)
 
         def score(held: int) -> None:
@@ -96,7 +104,9 @@ class Problem:
         documents = weights.sum(axis=1)
         # In a crowded table an unseen n-gram shares a bucket with seen ones, so the less used half stands in.
         rare = 0.0 if np.mean(documents == 0) > CROWDED else float(np.median(documents))
-        _to_importances(weights, labels, len(rows), self.use_idf, rare)
+        # Rows without a label are a class of their own here, and column 0 has their counts.
+        first = 0 if weights[:, 0].any() else 1
+        _to_importances(weights, first, labels + 1 - first, len(rows), self.use_idf, rare)
         if not (base := self.base):
             return weights, np.zeros(labels, np.float32)
         (old, was_unknown), (new, unknown) = np.divmod(base.table[:, 0], 2), np.divmod(weights[:, 0], 2)
@@ -135,20 +145,20 @@ def _count_documents(
 
 
 @kernel
-def _to_importances(table: np.ndarray, labels: int, rows: int, use_idf: bool, rare: float) -> None:
-    """From each bucket's documents by label, which are then zeroed.
+def _to_importances(table: np.ndarray, first: int, classes: int, rows: int, use_idf: bool, rare: float) -> None:
+    """From each bucket's documents by class, in the columns from `first` on, which are then zeroed.
 
-    An importance is how far below even the labels' entropy is, so an n-gram that all classes use counts for
+    An importance is how far below even the classes' entropy is, so an n-gram that all classes use counts for
     little. With `use_idf` it is the root of that times the idf, since short texts need their rare n-grams.
     """
     for bucket in range(len(table)):
         documents = table[bucket].sum()
         evenness = 1.0
-        if documents and labels > 1:
+        if documents and classes > 1:
             evenness = 0.0
-            for label in range(labels):
-                share = (table[bucket, label + 1] + PRIOR_DOCUMENTS / labels) / (documents + PRIOR_DOCUMENTS)
-                evenness -= share * np.log(share) / np.log(labels)
+            for column in range(first, first + classes):
+                share = (table[bucket, column] + PRIOR_DOCUMENTS / classes) / (documents + PRIOR_DOCUMENTS)
+                evenness -= share * np.log(share) / np.log(classes)
         importance = (1 + IMPORTANCE_FLOOR - evenness) / (1 + IMPORTANCE_FLOOR)
         if use_idf:
             importance = np.sqrt(importance) * (1 - np.log(1 + documents) / (1 + np.log(1 + rows)))

@@ -7,28 +7,35 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cnewscls import bundle
-from cnewscls.errors import ModelError, UsageError, without_secrets
+from cnewscls import bundle, migrate
+from cnewscls.errors import CnewsclsError, ModelError, UsageError, without_secrets
 from cnewscls.formats.atomic import check_writes, replacing, sync
 
-RUN_VERSION = 2  # a run of version 1 let equal texts cross the validation split, and rehearsed no rows
+logger = logging.getLogger(__name__)
+
+RUN_VERSION = 3
 FREE_TO_CHANGE = {"device", "test"}
 LOG = f"{bundle.TRAINING}/train.log"
 EVENTS = f"{bundle.TRAINING}/tensorboard/events.out.tfevents.*"
 FOLDING = f"{bundle.SERVING}/folding.npy"
-RECORDS = (LOG, EVENTS, bundle.VALIDATION, bundle.REHEARSAL, bundle.TRAINING_STATE)
+RECORDS = (LOG, EVENTS, bundle.SEEN, *migrate.ROWS_IN_THE_MODEL, bundle.TRAINING_STATE)
 WRITTEN = (*RECORDS, FOLDING, *(name for spec in bundle.STAGES.values() for name in spec.FILES))
 FOLDERS = (f"{bundle.TRAINING}/tensorboard", bundle.TRAINING, bundle.SEGMENTER, bundle.SERVING, ".")
+KEPT_ROWS = ("validation", "rehearsal")
+# These modules tell of the training itself. Messages from elsewhere, and warnings, may name a file or a text.
+SHAREABLE = {"checks", "splits", "rehearsal", "teaching", "prompting", "devices", "cascade", "loop", "scoring"}
+SHAREABLE |= {"ngram", "network", "encoder"}
 
 
 class Workspace:
     def __init__(self, model: Path) -> None:
         self.model = model
         self.folder = model / "unfinished"
+        self.private = bundle.private_folder(model)
         self._run = self.folder / "run.json"
         self._replaced = self.folder / "replaced.json"  # the old manifest, while the new model is moved in
 
@@ -46,8 +53,9 @@ class Workspace:
         return (self.folder / bundle.MANIFEST).exists()
 
     @property
-    def version(self) -> int:
-        return _json(self._run).get("version", 1)
+    def record(self) -> dict[str, Any]:
+        """The settings that the run was `given` and, once it has read its rows, all `settings` and `data`."""
+        return migrate.training_run(_json(self._run))
 
     def check(self, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
@@ -59,16 +67,18 @@ class Workspace:
             raise ModelError(
                 f"{self.model} holds an interrupted training. Pass --resume, or --overwrite to start anew."
             )
+        if self.has_model and resume and not (self.interrupted or self.ready):
+            raise ModelError(
+                f"{self.model} holds a finished model, and no interrupted training to resume. "
+                "To train another, pass --overwrite with its settings."
+            )
         if self.has_model and not (resume or overwrite):
             raise ModelError(f"{self.model} already holds a model. Pass --overwrite, or another --model.")
 
     def check_inputs(self, paths: Iterable[str | None]) -> None:
         own = [path for folder in (self.model, self.folder) for path in _found(folder, WRITTEN)]
+        own += self._kept_rows()
         check_writes([("a file of the model", path) for path in own], [("an input", path) for path in paths])
-
-    def resumed(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The settings that the interrupted run was given, so that a bare --resume is enough."""
-        return _json(self._run)["given"] | given
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -81,30 +91,55 @@ class Workspace:
                 with suppress(OSError):
                     self.model.rmdir()  # if the run left nothing
 
-    def begin(self, given: dict[str, Any], settings: dict[str, Any], data: str, resume: bool) -> None:
-        run = storable({"version": RUN_VERSION, "given": given, "settings": settings, "data": data})
-        if resume and self.interrupted:
-            before = _json(self._run)
-            old = storable(before["settings"])
-            changed = {name for name, value in run["settings"].items() if old.get(name, value) != value}
-            if names := sorted(changed - FREE_TO_CHANGE) + ["the data"] * (before["data"] != data):
-                raise ModelError(
-                    f"Cannot resume: {', '.join(names)} changed. Pass --overwrite to start anew."
-                )
-            return
-        self._clear(bundle.MANIFEST)
-        with replacing(str(self._run), overwrite=True) as sink:
-            sink.write(json.dumps(run).encode())
+    @contextmanager
+    def starting(self, given: dict[str, Any], resume: bool) -> Iterator[None]:
+        """Around the reading of the rows. After a kill there, --resume starts this run, and no earlier one."""
+        if not resume:
+            self._clear(bundle.MANIFEST)
+            self._write_record({"version": RUN_VERSION, "given": given})
+        try:
+            yield
+        except CnewsclsError:
+            if "data" not in self.record:
+                self._clear(self._run.name)
+            raise
+
+    def keep_to(self, settings: dict[str, Any], data: str) -> None:
+        """Record what the run works from, or refuse to go on from something else."""
+        before, settings = self.record, storable(settings)
+        if "data" not in before:
+            return self._write_record(before | {"settings": settings, "data": data})
+        changed = {name for name, value in settings.items() if before["settings"].get(name, value) != value}
+        if names := sorted(changed - FREE_TO_CHANGE) + ["the data"] * (before["data"] != data):
+            raise ModelError(f"Cannot resume: {', '.join(names)} changed. Pass --overwrite to start anew.")
+
+    def open_private_folder(self) -> bool:
+        """Returns whether it can be written to. A model's own folder may be all that a container may write."""
+        try:
+            self.private.mkdir(mode=0o700, exist_ok=True)
+            self.private.chmod(0o700)
+        except OSError as error:
+            logger.warning(
+                "%s cannot be made (%s), so no rows are kept for --init-from. To keep them, choose a --model "
+                "inside a folder that you can write to.",
+                *(self.private, error.strerror),
+            )
+            return False
+        return True
 
     @contextmanager
-    def log_file(self, earlier: list[logging.LogRecord]) -> Iterator[None]:
+    def log_files(self, earlier: list[logging.LogRecord], private: bool) -> Iterator[None]:
+        """The model's log, which may be handed over with it, and the whole log in the private folder."""
         for name in (bundle.SEGMENTER, bundle.TRAINING):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(self.folder / LOG, encoding="utf-8", errors="backslashreplace")
-        handler.setFormatter(_LogFormat("%(asctime)s %(message)s"))
-        for record in earlier:
-            handler.handle(record)
-        with attached(handler):
+        with ExitStack() as stack:
+            for path in [self.folder / LOG] + [self.private / "train.log"] * private:
+                handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+                handler.setFormatter(_LogFormat("%(asctime)s %(message)s"))
+                handler.addFilter(lambda record, own=path.parent == self.private: own or _shareable(record))
+                for record in earlier:
+                    handler.handle(record)
+                stack.enter_context(attached(handler))
             yield
 
     def hashes(self) -> tuple[bundle.Hashes, bundle.Hashes]:
@@ -139,8 +174,17 @@ class Workspace:
         sync(self.model)
         stale = _listed(self._replaced) - _listed(self.model / bundle.MANIFEST)
         _delete(self.model / name for name in stale)
+        manifest = bundle.read_manifest(self.model)
+        _delete(set(self._kept_rows()) - {bundle.private_rows(self.model, manifest, kind) for kind in KEPT_ROWS})
         self._clear(self._replaced.name, self._run.name)
         _prune(self.model, FOLDERS[:-1])
+
+    def _kept_rows(self) -> list[Path]:
+        return _found(self.private, [f"{kind}-{'[0-9a-f]' * 16}.parquet" for kind in KEPT_ROWS])
+
+    def _write_record(self, content: dict[str, Any]) -> None:
+        with replacing(str(self._run), overwrite=True) as sink:
+            sink.write(json.dumps(storable(content)).encode())
 
     def _clear(self, *more: str) -> None:
         _delete(_found(self.folder, (f"{bundle.TRAINING}/.*.pt.*.tmp", *WRITTEN, *more)))
@@ -204,6 +248,10 @@ def attached(handler: logging.Handler) -> Iterator[None]:
 class _LogFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return without_secrets(super().format(record))
+
+
+def _shareable(record: logging.LogRecord) -> bool:
+    return record.levelno == logging.INFO and record.module in SHAREABLE
 
 
 def _json(path: Path) -> dict[str, Any]:

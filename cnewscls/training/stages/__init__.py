@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from cnewscls import bundle
+from cnewscls.evaluation.metrics import TRAINING_FIT
 from cnewscls.inference.runners import Inputs, Runner
 from cnewscls.inference.scorer import Scorer
 from cnewscls.inference.stages import Stage
@@ -21,6 +22,7 @@ from cnewscls.settings.training import TrainSettings
 from cnewscls.task import Task
 from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.training.base import BaseModel
+from cnewscls.training.checks import FEW_VALIDATION_ROWS
 from cnewscls.training.recipe import Recipe
 from cnewscls.training.splits import Splits
 
@@ -43,6 +45,12 @@ class Job:
     @property
     def task(self) -> Task:
         return self.splits.task
+
+    @property
+    def calibrated_base(self) -> bundle.Manifest | None:
+        """The base model, where there are too few validation rows to calibrate better than it was."""
+        few = len(self.splits.probe.rows) < FEW_VALIDATION_ROWS or self.splits.score_name == TRAINING_FIT
+        return self.base.manifest if self.base and few else None
 
     @cached_property
     def targets(self) -> np.ndarray:

@@ -68,7 +68,7 @@ class FittedNgram(Fitted):
     @cached_property
     def _out_of_fold(self) -> np.ndarray:
         self.job.progress("Scoring the training rows out of fold", None)
-        return self.problem.out_of_fold(self.job.splits.rows, self.job.splits.train.digests)
+        return self.problem.out_of_fold(self.job.splits.rows, self.job.splits.train.facts["story"])
 
 
 def fit(job: Job, teacher: Fitted | None) -> Fitted:
