@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -57,23 +58,20 @@ def kept_rows(model: Path, settings: Content, kind: str) -> pa.Table | None:
     return table.append_column("origin", [[origin] * len(table)])
 
 
-def split_groups(run: Content, digests: "np.ndarray", stories: "np.ndarray") -> Any:
+def split_groups(run: Content, digests: np.ndarray, stories: np.ndarray) -> np.ndarray:
     """What stays on one side of the validation split. A run goes on with the split that it began with."""
-    import numpy as np
-
     return {1: np.arange(len(digests)), 2: digests}.get(run.get("version", 1), stories)
 
 
 def training_run(content: Content) -> Content:
     """An interrupted training's record."""
-    version = content.get("version", 1)
-    if version >= 3:
+    if content.get("version", 1) >= 3:
         return content
     given = {name: value for name, value in content["given"].items() if name != "early_exit"}
     settings = dict(content["settings"])
     if isinstance(column := settings.get("label_column"), str):  # the flag took only one
         settings["label_column"] = [column]
-    return content | {"given": given, "settings": settings, "grouping": "rows" if version == 1 else "texts"}
+    return content | {"given": given, "settings": settings}
 
 
 def hashed_options(reading: Content, columns: Content) -> list[tuple[Content, Content]]:

@@ -17,15 +17,8 @@ from cnewscls.formats.atomic import NAME_BYTES, fingerprint, hidden_file, is_str
 from cnewscls.formats.folders import partition_values
 from cnewscls.formats.location import exists, is_many, is_remote
 from cnewscls.formats.reader import open_input
-from cnewscls.formats.source import (
-    BATCH_BYTES,
-    Source,
-    column_names,
-    column_text,
-    find_column,
-    join_text,
-    missing_column,
-)
+from cnewscls.formats.source import BATCH_BYTES, Source
+from cnewscls.formats.text_columns import column_names, column_text, find_column, join_text, missing_column
 from cnewscls.formats.writer import open_writer, output_format, without_formula_guard
 from cnewscls.inference.columns import counted_columns, extend_schema, flattened, no_predictions, parsed
 from cnewscls.parallel import ordered_map, read_ahead
@@ -46,10 +39,15 @@ def classify_file(
     statistics, reading = Statistics(), Statistics()
     stamp = fingerprint(input) if not is_stream(input) and (exists(input) or is_many(input)) else None
     with ExitStack() as stack:
-        source = stack.enter_context(plan.open_input(input, labeller.batch_bytes))
+        format = output_format(output, plan.job.output_format)
+        source = stack.enter_context(plan.open_input(input, labeller.batch_bytes, format != "parquet"))
         kept = _kept_columns(input, source.schema, plan.job.keep_columns)
         copied = pa.schema([source.schema.field(index) for index in kept], source.schema.metadata)
-        format = output_format(output, plan.job.output_format)
+        if format == "parquet" and (retyped := [name for name in source.retyped if name in copied.names]):
+            source.request.warn(
+                f"{source.name}: pyarrow cannot write the type of {', '.join(map(repr, retyped))}, so the output "
+                "has the same bytes under a plainer type. Cast them before, or leave them out with --keep-columns."
+            )
         added, flat = no_predictions(plan.task, plan.columns), format in ("csv", "tsv")
         schema = extend_schema(copied, (flattened(added, plan.task) if flat else added).schema)
 
@@ -106,7 +104,7 @@ def count_again(input: str, output: str, plan: JobPlan) -> Statistics:
         cells = (
             [without_formula_guard(column_text(batch, name)) for name in names] for batch in written.batches()
         )
-        answers = (parsed(*columns, plan.task, flat=format in ("csv", "tsv")) for columns in cells)
+        answers = (parsed(columns, plan.task, flat=format in ("csv", "tsv")) for columns in cells)
         for batch, predicted in _side_by_side(rows, answers, []):
             statistics.count(predicted, batch.column(0) if plan.job.by is not None else None)
         next(rows, None)  # a reader knows what it has left out only at its end

@@ -99,7 +99,8 @@ def classify(
     task = manifest.task.with_thresholds(columns.thresholds) if columns.thresholds else manifest.task
     plan = JobPlan(task, manifest.text_columns, hashes, reading, columns, job)
 
-    sources = _checked_files(input, output, many, plan, folder)
+    sources, left_out = find_inputs(input, output, plan) if many else ({output: input}, [])
+    _check_files(input, output, sources, many, plan, folder)
     files, meter = Files(), Meter(progress)
     if job.scheduler:
         start: Start = partial(_on_cluster, folder, runtime, plan)
@@ -110,6 +111,7 @@ def classify(
         labelled = _new_part(input, sources, written) if written and files.counted < files.total else input
     else:
         statistics, labelled = _one_file(input, output, plan, start, files, meter), input
+    statistics.left_out += left_out
 
     summary = {"input": without_secrets(input), "output": without_secrets(output), "model": folder}
     review = _review_command(labelled, output, os.fspath(model or default_model()), reading, runtime)
@@ -189,9 +191,10 @@ def _absolute(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(path)
 
 
-def _checked_files(input: str, output: str, many: bool, plan: JobPlan, model: str) -> dict[str, str]:
-    """For each output's name, its input, once it is known that the job writes over nothing that it needs."""
-    sources = find_inputs(input, output, plan) if many else {output: input}
+def _check_files(
+    input: str, output: str, sources: dict[str, str], many: bool, plan: JobPlan, model: str
+) -> None:
+    """Refuse a job that would write over something that it needs."""
     check_writes(
         [
             ("the output", output),
@@ -207,7 +210,6 @@ def _checked_files(input: str, output: str, many: bool, plan: JobPlan, model: st
     )
     if plan.job.summary:
         check_kind(plan.job.summary, SUMMARY)
-    return sources
 
 
 def _checked(output: str, many: bool, job: JobOptions) -> JobOptions:

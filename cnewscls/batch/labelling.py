@@ -63,12 +63,15 @@ class JobPlan:
         spellings = migrate.hashed_writing(job.output_format, job.keep_columns, job.spreadsheet_safe)
         return [digest(key, *one) for key in self.predictions_keys for one in spellings]
 
-    def open_input(self, path: str, batch_bytes: int) -> AbstractContextManager[Source]:
+    def open_input(
+        self, path: str, batch_bytes: int, keep_json: bool = False
+    ) -> AbstractContextManager[Source]:
         return open_input(
             path,
             self.reading,
             labels=self.task.labels,
             trained_columns=self.trained_columns,
+            keep_json=keep_json,
             batch_bytes=batch_bytes,
             batch_rows=min(BATCH_ROWS, 1 + BATCH_PROBABILITIES // len(self.task.labels)),
         )

@@ -1,7 +1,6 @@
 """The third unit of work: many files to a mirrored folder, doing only those that are not finished."""
 
 import logging
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -25,8 +24,8 @@ from cnewscls.errors import (
     without_secrets,
 )
 from cnewscls.formats.atomic import NAME_BYTES, Use, fingerprint, fitting, locked
-from cnewscls.formats.location import join, named_compression, named_format, real_path
-from cnewscls.formats.reader import data_files
+from cnewscls.formats.folders import Folder
+from cnewscls.formats.location import join, named_format, real_path, stem
 from cnewscls.formats.writer import output_format
 from cnewscls.parallel import Pool
 
@@ -58,9 +57,13 @@ class Backend:
     run_task: Callable[[FileTask], Outcome]
 
 
-def find_inputs(input: str, output: str, plan: JobPlan) -> dict[str, str]:
-    """For each output's name, its input's location. An output folder within the input is not input."""
-    root, names = data_files(input, plan.reading)
+def find_inputs(input: str, output: str, plan: JobPlan) -> tuple[dict[str, str], list[str]]:
+    """For each output's name, its input's location; and the files that may be data, but are passed over.
+
+    An output folder within the input is not input.
+    """
+    folder = Folder.at(input, plan.reading)
+    root, names = folder.root, folder.files
     if position(root, output):
         raise UsageError(f"The input {input} lies in the output folder {output}. Choose another output.")
     if inside := position(output, root):
@@ -70,7 +73,13 @@ def find_inputs(input: str, output: str, plan: JobPlan) -> dict[str, str]:
         names = outside
     if not names:
         raise InputError(f"There are no files in {input}. Check the path.")
-    return {target: join(root, name) for target, name in mirror(names, plan.job.output_format).items()}
+    if not plan.reading.format and 2 * sum(named_format(name) == "lines" for name in names) > max(
+        len(names), 2
+    ):
+        logger.info("Each line of a .txt file is one document. If each file is one, pass --format documents.")
+    targets = mirror(names, plan.job.output_format)
+    left_out = [name for name in folder.left_out if not (inside and name.startswith(f"{inside}/"))]
+    return {target: join(root, name) for target, name in targets.items()}, left_out
 
 
 def written_files(output: str, targets: Iterable[str]) -> list[Use]:
@@ -104,9 +113,9 @@ def claim(output: str, sources: dict[str, str], plan: JobPlan) -> list[FileTask]
     folder.touch(f"{JOB}.{own}")
     by_stem, tasks = defaultdict(list), []
     for name in survey.outputs - sources.keys():
-        by_stem[_stem(name)].append(name)
+        by_stem[stem(name)].append(name)
     for name, input in sources.items():
-        markers = {found: survey.markers(found) for found in (name, *by_stem[_stem(name)])}
+        markers = {found: survey.markers(found) for found in (name, *by_stem[stem(name)])}
         tasks.append(FileTask(input, output, name, markers, kept, others))
     return tasks
 
@@ -174,8 +183,8 @@ def finish(output: str, targets: Iterable[str], files: Files) -> None:
     folder = OutputFolder(output)
     survey = Survey(folder)
     folder.sweep(survey.names, targets)  # a worker may have been killed meanwhile
-    in_another_format = {_stem(name) for name in targets if name not in survey.names}
-    orphans = (name for name in survey.outputs.difference(targets) if _stem(name) not in in_another_format)
+    in_another_format = {stem(name) for name in targets if name not in survey.names}
+    orphans = (name for name in survey.outputs.difference(targets) if stem(name) not in in_another_format)
     files.orphans = sorted(orphans)
     if files.orphans:
         count, first = len(files.orphans), files.orphans[0]
@@ -215,16 +224,9 @@ def _output_name(name: str, format: str | None) -> str:
     """A format that can be written is kept; the others become Parquet."""
     # Bytes that are not UTF-8, as in names from a GBK archive, would make the folder unreadable to Arrow.
     name = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", name)
-    own, stem = written_format(name), _stem(name)
-    suffix = name.removeprefix(stem) if own and format in (None, own) else f".{format or 'parquet'}"
-    *folders, last = stem.split("/")
+    own, base = written_format(name), stem(name)
+    suffix = name.removeprefix(base) if own and format in (None, own) else f".{format or 'parquet'}"
+    *folders, last = base.split("/")
     return "/".join(
         [*(fitting(part, NAME_BYTES) for part in folders), fitting(last, NAME_BYTES - len(suffix)) + suffix]
     )
-
-
-def _stem(name: str) -> str:
-    for has_suffix in (named_compression, named_format):
-        if has_suffix(name):
-            name = posixpath.splitext(name)[0]
-    return name

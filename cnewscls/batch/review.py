@@ -34,7 +34,8 @@ from cnewscls.formats.sheets import (
     text_key,
     write_sheet,
 )
-from cnewscls.formats.source import Part, Request, Source, articles_of, column_names, fold, join_text
+from cnewscls.formats.source import Part, Request, Source, articles_of
+from cnewscls.formats.text_columns import column_names, fold, join_text
 from cnewscls.inference.scorer import Scorer
 from cnewscls.parallel import Pool, ordered_map
 from cnewscls.settings.fields import default_model, reject_unknown

@@ -11,7 +11,7 @@ from cnewscls.errors import UsageError
 from cnewscls.formats.atomic import check_writes, is_stream, open_output, writing
 from cnewscls.formats.location import named_compression
 from cnewscls.formats.reader import open_input
-from cnewscls.formats.words import read_user_words
+from cnewscls.formats.user_dictionary import read_user_words
 from cnewscls.parallel import Pool, ordered_map, read_ahead
 from cnewscls.settings.job import RunOptions
 from cnewscls.settings.machine import usable_cores

@@ -108,6 +108,7 @@ class Statistics:
     def note(self, request: Request) -> None:
         """Take in what a reader has to say of its file."""
         self.counts.update(request.counts)
+        self.left_out += request.left_out
         self.warnings.update(request.warnings)
 
     def count(self, answers: pa.RecordBatch, groups: pa.Array | None) -> None:

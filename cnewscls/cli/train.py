@@ -9,8 +9,8 @@ from cnewscls.cli.options import given, model_option, options_from
 from cnewscls.cli.terminal import printable, show_progress
 from cnewscls.errors import without_secrets
 from cnewscls.settings.fields import field_types
-from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.labels import LabelOptions
+from cnewscls.settings.reading import ReadOptions
 from cnewscls.settings.training import TrainSettings
 
 GROUPS = {

@@ -1,7 +1,5 @@
 """Whether a new model is worse than an old one, on the whole or in one class."""
 
-import numpy as np
-
 from cnewscls.evaluation.metrics import Answers, Metrics, class_scores, effective_rows, headline, mcnemar
 
 SIGNIFICANT_BELOW = 0.05
@@ -34,7 +32,7 @@ def _lost_classes(new: Answers, old: Answers) -> dict[str, Metrics]:
         if not scores["recall"] or now[label]["recall"] > COLLAPSED * scores["recall"]:
             continue
         had, has = (one.found[:, [one.classes.index(label)]].toarray() for one in (old, new))
-        fixed, broken = np.count_nonzero(has & ~had), np.count_nonzero(had & ~has)
+        fixed, broken = int((has & ~had).sum()), int((had & ~has).sum())
         significant = broken > fixed and mcnemar(fixed, broken) / 2 < SIGNIFICANT_BELOW  # one-sided
         never_given = not now[label]["predicted"] and broken >= FEWEST_LOST
         if significant or never_given or label not in new.task.labels:

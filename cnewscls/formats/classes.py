@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from cnewscls.errors import InputError
 from cnewscls.formats.labels import MAX_LABEL_CHARS, tidy_label
 from cnewscls.formats.reader import open_input
-from cnewscls.formats.source import find_column, fold, join_text
+from cnewscls.formats.text_columns import find_column, fold, join_text
 from cnewscls.settings.reading import ReadOptions
 
 MAX_CLASSES = 1000

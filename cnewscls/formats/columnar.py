@@ -1,27 +1,25 @@
 """Reading Parquet, ORC and Arrow. Parquet is read a few rows at a time."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cnewscls.errors import InputError
-from cnewscls.formats.arrays import bounded, has_dictionary, is_utf8
-from cnewscls.formats.source import Part, Request, Source, column_text, is_valid
-from cnewscls.formats.streams import Stream
-from cnewscls.settings.machine import usable_cores
+from cnewscls.formats.arrays import bounded, has_dictionary
+from cnewscls.formats.folders import Member
+from cnewscls.formats.source import Part, Request, Source
+from cnewscls.formats.streams import BLOCK_BYTES, REMOTE_BUFFER_BYTES, Stream
+from cnewscls.formats.text_columns import column_text, is_valid
 
-CORES_PER_THREAD = 4  # one thread decodes or encodes Parquet several times as fast as one labels
-MAX_THREADS = 3
-AHEAD_BYTES = 32 << 20  # of its row group, what each reader may decode before it is wanted
-SMALL_GROUP_BYTES = 256 << 10  # less is not worth a thread
+SMALL_GROUP_BYTES = 256 << 10
 FIRST_STEP_ROWS = 4
 STEP_ROWS = 512  # bounds the damage when long texts suddenly follow short ones
+# The columns, as a Parquet schema prints them, whose types pyarrow can read but not write again.
+_RETYPED = re.compile(r"field_id=-?\d+ (.+) \((?:Interval|Variant|Time\(isAdjustedToUTC=true)")
 _CODECS = {
     "UNCOMPRESSED": "none",
     "GZIP": "gzip",
@@ -32,33 +30,25 @@ _CODECS = {
 }
 
 
-def parquet_threads() -> int:
-    """How many row groups to decode, or to encode, side by side."""
-    return min(usable_cores() // CORES_PER_THREAD, MAX_THREADS)
-
-
 def read_parquet(stream: Stream, request: Request) -> Source:
+    # In a zip, going back means unpacking again, so whole column chunks are read there.
+    buffer = (
+        0 if isinstance(stream.place, Member) else REMOTE_BUFFER_BYTES if stream.is_remote else BLOCK_BYTES
+    )
     with _named(stream.name):
-        bytes_ = stream.random_access()
-
-        def opened(metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
-            return pq.ParquetFile(
-                bytes_,
-                metadata=metadata,
-                pre_buffer=False,  # with the buffer below, keeps a giant row group out of memory
-                buffer_size=stream.buffer_size,
-                coerce_int96_timestamp_unit="us",  # nanoseconds overflow outside the years 1677 to 2262
-                page_checksum_verification=True,
-            )
-
-        file = opened()
+        file = pq.ParquetFile(
+            stream.random_access(),
+            pre_buffer=False,  # with the buffer, keeps a giant row group out of memory
+            buffer_size=buffer,
+            coerce_int96_timestamp_unit="us",  # nanoseconds overflow outside the years 1677 to 2262
+            page_checksum_verification=True,
+        )
         source = Source(stream.name, request, file.schema_arrow, (), lambda: None, "row")
         source.int96 = any(column.physical_type == "INT96" for column in file.schema)
         source.codec = lambda: _codec(file.metadata)
-    # A Python file has one position for all its readers, and in a zip going back means unpacking again.
-    readers = parquet_threads() if isinstance(bytes_, pa.NativeFile) else 0
-    reading = _RowGroups(source, file, lambda: opened(file.metadata))
-    source.parts, source.fraction = reading.parts(readers), reading.fraction
+        source.retyped = _RETYPED.findall(str(file.schema))
+    reading = _RowGroups(source, file)
+    source.parts, source.fraction = reading.parts(), reading.fraction
     return source
 
 
@@ -91,6 +81,9 @@ def _source(
     count: int,
 ) -> Source:
     done = 0
+    schema = pa.schema(
+        [one.with_type(_without_views(pa.nulls(0, one.type)).type) for one in schema], schema.metadata
+    )
 
     def parts() -> Iterator[Part]:
         nonlocal done
@@ -98,11 +91,22 @@ def _source(
         with _named(stream.name, format):
             for batch in batches:
                 _validate(batch)
-                yield _checked(source, batch, rows)
+                yield _checked(
+                    source, pa.record_batch(list(map(_without_views, batch.columns)), schema), rows
+                )
                 done, rows = done + 1, rows + len(batch)
 
     source = Source(stream.name, request, schema, parts(), lambda: done / count if count else None, "row")
     return source
+
+
+def _without_views(column: pa.Array) -> pa.Array:
+    """Polars stores categories as a dictionary of string views, which pyarrow can neither decode nor write."""
+    if not pa.types.is_dictionary(column.type) or column.type.value_type != pa.string_view():
+        return column
+    return pa.DictionaryArray.from_arrays(
+        column.indices, column.dictionary.cast(pa.large_string()), ordered=column.type.ordered
+    )
 
 
 def _validate(batch: pa.RecordBatch) -> None:
@@ -118,7 +122,7 @@ def _checked(source: Source, batch: pa.RecordBatch, before: int) -> Part:
     """These formats' own readers do not check that strings are UTF-8."""
     for name in source.text_columns if source.request.options.encoding_errors != "replace" else ():
         if not is_valid(texts := column_text(batch, name)):
-            at = [is_utf8(row) for row in texts.view(pa.large_binary()).to_pylist()].index(False)
+            at = next(at for at in range(len(texts)) if not is_valid(texts[at : at + 1]))
             raise InputError(
                 f"{source.place(before + at + 1)}: {name!r} holds bytes that are not valid UTF-8. "
                 "Pass --encoding-errors replace to go on."
@@ -136,8 +140,8 @@ def _codec(metadata: pq.FileMetaData) -> str:
 class _RowGroups:
     """Sizes each read by the one before, since the metadata does not tell how far repeats expand."""
 
-    def __init__(self, source: Source, file: pq.ParquetFile, reopen: Callable[[], pq.ParquetFile]) -> None:
-        self.source, self.file, self.reopen = source, file, reopen
+    def __init__(self, source: Source, file: pq.ParquetFile) -> None:
+        self.source, self.file = source, file
         self.budget = source.request.budget(len(source.schema)) // 3
         self.step, self.done = FIRST_STEP_ROWS, 0
         # Each read copies a dictionary column's whole dictionary.
@@ -147,66 +151,40 @@ class _RowGroups:
     def fraction(self) -> float:
         return self.done / max(self.file.metadata.num_rows, 1)
 
-    def parts(self, readers: int) -> Iterator[Part]:
-        for part in self._in_order(readers):
-            self.done += len(part.batch)
-            yield part
+    def parts(self) -> Iterator[Part]:
+        request, schema = self.source.request, self.source.schema
+        for group in range(self.file.num_row_groups):
+            end = self.done + self.file.metadata.row_group(group).num_rows
+            with _named(f"{self.source.name}, row group {group + 1} (rows {self.done + 1} to {end})"):
+                for batch in bounded(
+                    self._steps(group), schema, request.budget(len(schema)), request.batch_rows
+                ):
+                    part = _checked(self.source, batch, self.done)
+                    self.done += len(batch)
+                    yield part
+                if self.done != end:
+                    raise OSError(f"{end - self.done} rows are missing")
 
-    def _in_order(self, readers: int) -> Iterator[Part]:
-        """While one row group is used, `readers` threads start on those that follow it."""
-        coming: deque[Future[Iterator[Part]] | Iterator[Part]] = deque()
-        before = 0
-        with ThreadPoolExecutor(max(readers, 1), thread_name_prefix="cnewscls-parquet") as threads:
-            for group in range(self.file.num_row_groups + readers):
-                if group < self.file.num_row_groups:
-                    about = self.file.metadata.row_group(group)
-                    if readers and group and about.total_byte_size >= SMALL_GROUP_BYTES:
-                        coming.append(threads.submit(_started, self._group(self.reopen(), group, before)))
-                    else:
-                        coming.append(self._group(self.file, group, before))
-                    before += about.num_rows
-                if group >= readers:
-                    first = coming.popleft()
-                    yield from first.result() if isinstance(first, Future) else first
-
-    def _group(self, file: pq.ParquetFile, group: int, before: int) -> Iterator[Part]:
-        request, end = self.source.request, before + file.metadata.row_group(group).num_rows
-        budget = request.budget(len(self.source.schema))
-        with _named(f"{self.source.name}, row group {group + 1} (rows {before + 1} to {end})"):
-            for batch in bounded(self._steps(file, group), self.source.schema, budget, request.batch_rows):
-                yield _checked(self.source, batch, before)
-                before += len(batch)
-            if before != end:
-                raise OSError(f"{end - before} rows are missing")
-
-    def _steps(self, file: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch]:
-        about = file.metadata.row_group(group)
+    def _steps(self, group: int) -> Iterator[pa.RecordBatch]:
+        about = self.file.metadata.row_group(group)
         limit = max(1, min(self.max_step, self.budget * about.num_rows // max(about.total_byte_size, 1)))
-        # Only small row groups go on from the one before, so batches are the same with any threads.
-        small = about.total_byte_size < SMALL_GROUP_BYTES
-        step = min(self.step if small else FIRST_STEP_ROWS, limit)
-        for batch in file.iter_batches(step, [group], use_threads=False):
+        self.step = min(self.step if about.total_byte_size < SMALL_GROUP_BYTES else FIRST_STEP_ROWS, limit)
+        for batch in self.file.iter_batches(self.step, [group], use_threads=False):
             size = batch.select(self.growing).get_total_buffer_size()
-            step = max(1, min(8 * step, limit, self.budget * len(batch) // max(size, 1)))
-            file.reader.set_batch_size(step)
-            if small:
-                self.step = step
+            self.step = max(1, min(8 * self.step, limit, self.budget * len(batch) // max(size, 1)))
+            self.file.reader.set_batch_size(self.step)
             yield batch
-
-
-def _started(parts: Iterator[Part]) -> Iterator[Part]:
-    """The same parts, with as many already decoded as one reader may hold."""
-    ready, size = deque[Part](), 0
-    while size < AHEAD_BYTES and (part := next(parts, None)):
-        ready.append(part)
-        size += part.batch.get_total_buffer_size()
-    return chain((ready.popleft() for _ in range(len(ready))), parts)
 
 
 @contextmanager
 def _named(place: str, format: str = "Parquet") -> Iterator[None]:
     try:
         yield
+    except pa.ArrowNotImplementedError as error:
+        raise InputError(
+            f"{place} has a column of a type that pyarrow cannot read ({error}), such as Polars's Int128. "
+            "Cast that column to a string or a decimal, and write the file again."
+        ) from error
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise InputError(

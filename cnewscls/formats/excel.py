@@ -1,20 +1,21 @@
 """Excel workbooks. Cells are read as text. The library holds a whole sheet in memory."""
 
-import warnings
 import zipfile
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any
 
 from cnewscls.errors import InputError
-from cnewscls.formats.source import Layout, Request, Source, is_review_sheet
+from cnewscls.formats.cells import HEADER_ROWS, Row, find_header, no_header, read_table
+from cnewscls.formats.source import Request, Source
 from cnewscls.formats.streams import Stream
-from cnewscls.formats.tables import HEADER_ROWS, Row, find_header, read_table
+from cnewscls.formats.text_columns import is_review_sheet
 
 MAX_UNPACKED_BYTES = 2 << 30
 
 
-def read(stream: Stream, request: Request) -> Source:
+def read(stream: Stream, request: Request) -> list[Source]:
+    """One sheet or, if each sheet is one class, all that are visible."""
     try:
         import python_calamine as calamine
     except ImportError:
@@ -25,17 +26,14 @@ def read(stream: Stream, request: Request) -> Source:
     try:
         book = calamine.CalamineWorkbook.from_filelike(_within_limits(stream))
         visible = [
-            sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible
+            one.name for one in book.sheets_metadata if one.visible == calamine.SheetVisibleEnum.Visible
         ]
-        sheet = book.get_sheet_by_name(_choose_sheet(book, visible, stream.name, request))
+        sheets = map(book.get_sheet_by_name, _choose_sheets(book, visible, stream.name, request))
+        return [_source(sheet, f"{stream.name}, sheet {sheet.name!r}", request) for sheet in sheets]
     except (calamine.CalamineError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{stream.name}: damaged, locked or not a workbook ({error}). Save it again, or pass --format."
         ) from error
-    review = request.needs_labels and stream.head.startswith(b"PK") and any(map(is_review_sheet, _top(sheet)))
-    rows = _rows(sheet, _error_cells(stream, sheet.name) if review else {})
-    layout = Layout("workbook", columns=() if review else request.options.column_names)
-    return read_table(f"{stream.name}, sheet {sheet.name!r}", rows, request, layout, lambda: None)
 
 
 def _within_limits(stream: Stream) -> Any:
@@ -49,53 +47,49 @@ def _within_limits(stream: Stream) -> Any:
     return file
 
 
-def _choose_sheet(book: Any, visible: list[str], name: str, request: Request) -> str:
+def _choose_sheets(book: Any, visible: list[str], name: str, request: Request) -> list[str]:
     """The one asked for, else the only one with a text column."""
-    wanted, names = request.options.sheet, book.sheet_names
-    if wanted is not None:
+    names = book.sheet_names
+    remedy = f"Its sheets are {', '.join(map(repr, names))}. Name one with --sheet"
+    if (wanted := request.options.sheet) is not None:
         choices = {str(number): sheet for number, sheet in enumerate(names, 1)}
         choices |= {sheet.strip().casefold(): sheet for sheet in names}
         if (key := wanted.strip().casefold()) in choices:
-            return choices[key]
-        problem = f"has no sheet {wanted!r}"
-    elif len(visible) == 1:
-        return visible[0]
-    else:
-        tops = {sheet: _top(book.get_sheet_by_name(sheet)) for sheet in visible}
-        used = [sheet for sheet in visible if tops[sheet]] or names[:1]
-        found = [sheet for sheet in used if find_header(tops.get(sheet, []), request) is not None]
-        if len(found or used) == 1:
-            return (found or used)[0]
-        problem = (
-            "has text on several sheets" if found else "has no sheet with the text column (--text-column)"
-        )
-    raise InputError(
-        f"{name} {problem}. Its sheets are {', '.join(map(repr, names))}. Name one with --sheet."
-    )
+            request.fits("--sheet")
+            return [choices[key]]
+        request.misfit("--sheet", name, InputError(f"{name} has no sheet {wanted!r}. {remedy}."))
+    tops = {sheet: top for sheet in visible if (top := _top(book.get_sheet_by_name(sheet)))}
+    found = [
+        sheet for sheet, top in tops.items() if request.options.column_names or find_header(top, request)
+    ]
+    if request.label_from == "sheet" and tops:
+        return list(tops)
+    if len(found) > 1:
+        classes = ", or pass --label-from sheet if each is one class" * request.needs_labels
+        raise InputError(f"{name} has text on several sheets. {remedy}{classes}.")
+    # With no text column anywhere, the error lists the columns of the fullest sheet.
+    return found or [max(tops, key=lambda sheet: sum(len(row[1]) for row in tops[sheet]), default=names[0])]
 
 
-def _top(sheet: Any) -> list[list[str]]:
-    return [cells for _, cells in islice(_rows(sheet, {}), HEADER_ROWS)]
+def _source(sheet: Any, name: str, request: Request) -> Source:
+    top, names = _top(sheet), request.options.column_names
+    header = find_header(top, request)
+    if header and (request.shared or is_review_sheet(header[1])):
+        names = ()
+    if top and not (header or names):
+        raise no_header(name, top, request)
+    rows = dropwhile(lambda row: header and not names and row[0] < header[0], _rows(sheet))
+    source = read_table(name, rows, names, request, "row", lambda: None)
+    source.class_name = sheet.name if request.label_from == "sheet" else None
+    return source
 
 
-def _error_cells(stream: Stream, name: str) -> dict[int, dict[int, str]]:
-    """Values such as #N/A, by row and column. calamine reads them as empty, which means not filled in."""
-    try:
-        import openpyxl
-    except ImportError:
-        raise InputError(
-            f"{stream.name} is a review sheet, which needs the extra `excel`. Run `pip install openpyxl`."
-        ) from None
-    found: dict[int, dict[int, str]] = {}
-    with warnings.catch_warnings(action="ignore"):  # about the styles and extensions that it would not save
-        sheet = openpyxl.load_workbook(stream.buffered(), read_only=True, data_only=True)[name]
-        sheet.reset_dimensions()
-        for cell in (cell for row in sheet.iter_rows() for cell in row if cell.data_type == "e"):
-            found.setdefault(cell.row, {})[cell.column - 1] = str(cell.value)
-    return found
+def _top(sheet: Any) -> list[Row]:
+    return list(islice((row for row in _rows(sheet) if any(map(str.strip, row[1]))), HEADER_ROWS))
 
 
-def _rows(sheet: Any, errors: dict[int, dict[int, str]]) -> Iterator[Row]:
+def _rows(sheet: Any) -> Iterator[Row]:
+    """A cell with an error value, such as #N/A, is empty."""
     if sheet.start is None:
         return
     left = sheet.start[1]
@@ -109,8 +103,9 @@ def _rows(sheet: Any, errors: dict[int, dict[int, str]]) -> Iterator[Row]:
                 above[column - left] = bottom, cells[column - left]
         if any(map(str.strip, cells)):
             hidden = {column: value for column, (bottom, value) in above.items() if at <= bottom}
-            hidden |= {column - left: value for column, value in errors.get(at + 1, {}).items()}
             yield at + 1, [hidden.get(column, cell) for column, cell in enumerate(cells)] if hidden else cells
+        elif at >= sheet.start[0]:
+            yield at + 1, ["", ""]  # to be counted as a blank row
 
 
 def _cell_text(value: Any) -> str:

@@ -1,57 +1,33 @@
-"""JSON Lines, and JSON arrays of objects. A first pass finds every key and its types, since both may change
-far into the file.
+"""JSON Lines, and JSON arrays of objects.
 
-The json module defines what a file's rows are. pyarrow's reader is many times faster, but it fails on
-drifting types and retypes dates, so it reads only the blocks that fit the flat columns found so far.
+A first pass finds every key and its types, since both may change far into the file.
 """
 
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import InputError
-from cnewscls.formats.arrays import (
-    HOLDS_JSON,
-    NULL_IS_ABSENT,
-    arrow_file,
-    contents,
-    from_bytes,
-    from_numpy,
-    from_strings,
-    is_utf8,
-    marked,
-    to_json,
-    to_numpy,
-)
-from cnewscls.formats.source import (
-    Layout,
-    Part,
-    Request,
-    Source,
-    at_path,
-    check_width,
-    empty_source,
-    find_text_columns,
-    grouped,
-)
-from cnewscls.formats.streams import BLOCK_BYTES, MAX_LINE_BYTES, Block, Text
+from cnewscls.formats.arrays import HOLDS_JSON, NULL_IS_ABSENT, marked, to_json
+from cnewscls.formats.source import Part, Request, Source, check_width, empty_source, grouped
+from cnewscls.formats.streams import BLOCK_BYTES, MAX_CHARS, Text, too_long
+from cnewscls.formats.text_columns import at_path
 
 MAX_DEPTH = 200
 MAX_PATHS = 1000  # those that are listed; a flag may name any other
 PATH_ROWS = 100
-QUICK_COLUMNS = 256  # pyarrow makes a value for each column of each row, however few keys the rows have
 _EXACT = 2**53  # a float would round a larger integer
 _TYPES = [
     ({"str"}, pa.string()),
     ({"bool"}, pa.bool_()),
     ({"int", "long"}, pa.int64()),
-    ({"int", "float"}, pa.float64()),
+    ({"float"}, pa.float64()),
 ]
 _TOO_DEEP = f"a value is nested deeper than the limit of {MAX_DEPTH}, or a number is too long"
 _DECODER = json.JSONDecoder(strict=False)  # scripts leave raw tabs in strings
@@ -61,7 +37,7 @@ Record = tuple[int, dict[str, Any], int]  # its number in the file, the object, 
 Reject = Callable[[int, str], None]
 
 
-def read(text: Text, request: Request, layout: Layout) -> Source:
+def read(text: Text, request: Request, layout: str) -> Source:
     text.stream.make_repeatable()
     file = _File(text, request, layout)
     schema = file.survey()
@@ -75,9 +51,9 @@ def read(text: Text, request: Request, layout: Layout) -> Source:
 
 
 class _File:
-    def __init__(self, text: Text, request: Request, layout: Layout) -> None:
+    def __init__(self, text: Text, request: Request, layout: str) -> None:
         self.text, self.request = text, request
-        self.unit = "line" if layout.format == "jsonl" else "item"
+        self.unit, self.records = ("line", _objects) if layout == "jsonl" else ("item", _items)
         self.kinds: dict[str, Counter[str]] = defaultdict(Counter)  # for each key, its values' types
         self.paths: dict[str, None] = {}
         self.rows = 0
@@ -89,111 +65,76 @@ class _File:
         """The first pass."""
         options = self.request.options
         wanted = [*options.text_columns, *self.request.trained_columns, *options.label_columns]
-        wanted = [path for path in wanted if "." in path]
-        pieces = self._pieces(
-            self._schema, lambda number, cause: self.request.reject(self.place(number), cause)
+        records = self.records(
+            self.text, lambda number, cause: self.request.reject(self.place(number), cause)
         )
-        for block, piece in pieces:
-            if isinstance(piece, Part) and self._count_columns(piece.batch, block):
-                continue
-            records = _objects(block, lambda *_: None) if isinstance(piece, Part) else piece
-            for numbers, rows in grouped(records, self.request):
-                self._find_paths(rows, wanted)
-                self._count_values(rows, numbers[-1])
-        return self._schema()
+        for numbers, rows in grouped(records, self.request):
+            self._find_paths(rows, [path for path in wanted if "." in path])
+            self.rows += len(rows)
+            keys = dict.fromkeys(chain.from_iterable(rows))
+            check_width(f"{self.text.name}, up to {self.unit} {numbers[-1]}", len(keys.keys() | self.kinds))
+            for key in keys:
+                self.kinds[key].update(_kinds([row[key] for row in rows if key in row]))
+        return pa.schema(map(self._field, self.kinds))
 
     def parts(self, schema: pa.Schema) -> Iterator[Part]:
         """The second pass. The first has reported the bad rows."""
-        rows = 0
-        for _, piece in self._pieces(lambda: schema, lambda *_: None, self.request.budget(len(schema)) // 8):
-            for part in [piece] if isinstance(piece, Part) else self._parts_of(piece, schema):
-                rows += len(part.batch)
-                yield part
-        if rows != self.rows:
+        done = 0
+        for numbers, rows in grouped(self.records(self.text, lambda *_: None), self.request, len(schema)):
+            keys = set().union(*rows)
+            columns = [
+                self._column(field, [row.get(key) for row in rows], numbers)
+                if key in keys
+                else pa.nulls(len(rows), field.type)
+                for key, field in zip(self.kinds, schema, strict=True)
+            ]
+            done += len(rows)
+            yield Part(pa.record_batch(columns, schema), numbers)
+        if done != self.rows:
             raise InputError(
                 f"{self.text.name} changed while it was being read. Run again once it is complete."
             )
 
-    def _pieces(
-        self, schema: Callable[[], pa.Schema], reject: Reject, size: int = 0
-    ) -> Iterator[tuple[Block, Part | Iterator[Record]]]:
-        """Each block, with its rows as pyarrow has read them, or else as objects."""
-        if self.unit == "item":
-            yield Block(b"", 1), _items(self.text, reject)
-            return
-        for block in self.text.blocks(max(size, BLOCK_BYTES)):
-            quick = _read_with_pyarrow(block, schema()) if 0 < len(self.kinds) <= QUICK_COLUMNS else None
-            yield block, quick or _objects(block, reject)
-
-    def _schema(self) -> pa.Schema:
-        return pa.schema([_field(key, seen, self.rows) for key, seen in self.kinds.items()])
-
-    def _count_values(self, rows: list[dict[str, Any]], number: int) -> None:
-        self.rows += len(rows)
-        for key, (_, values) in _by_key(rows).items():
-            self.kinds[key].update(_kinds(values))
-        check_width(f"{self.text.name}, up to {self.unit} {number}", len(self.kinds))
-
-    def _count_columns(self, batch: pa.RecordBatch, block: Block) -> bool:
-        """False if the batch does not show whether a key was absent or null, and that still matters."""
-        columns = list(zip(self.kinds.values(), batch.columns, strict=True))
-        if (
-            any(column.null_count and not seen["NoneType"] for seen, column in columns)
-            and b"null" in block.data
-        ):
-            return False
-        self.rows += len(batch)
-        for seen, column in columns:
-            if present := len(column) - column.null_count:
-                long = column.type == pa.int64() and not _is_exact(to_numpy(column))
-                kind = {"string": "str", "bool": "bool", "int64": "int", "double": "float"}[str(column.type)]
-                seen["long" if long else kind] += present
-        return True
+    def _field(self, key: str) -> pa.Field:
+        seen = self.kinds[key]
+        kinds = seen.keys() - {"NoneType"}
+        if kinds == {"int", "float"} and not self.request.keep_json:
+            kinds = {"float"}
+        kind = next((kind for fitting, kind in _TYPES if kinds <= fitting), None)
+        marks = [HOLDS_JSON] * (kind is None)
+        marks += [NULL_IS_ABSENT] * (seen.total() < self.rows and not seen["NoneType"])
+        name = key.encode(errors="backslashreplace").decode()
+        return pa.field(name, kind or pa.string(), metadata=dict.fromkeys(marks, b"1") or None)
 
     def _find_paths(self, rows: list[dict[str, Any]], wanted: list[str]) -> None:
         for row in rows[:PATH_ROWS] if self.rows < 10 * PATH_ROWS else ():
             nested = (path for key, value in row.items() for path in _paths(key, value))
             self.paths |= dict.fromkeys(islice(nested, max(MAX_PATHS - len(self.paths), 0)))
         for path in wanted:
-            if path not in self.paths and any(
-                path not in row and at_path(row, path) is not None for row in rows
-            ):
+            found = (path not in row and at_path(row, path) is not None for row in rows)
+            if path not in self.paths and any(found):
                 self.paths[path] = None
 
-    def _parts_of(self, records: Iterable[Record], schema: pa.Schema) -> Iterator[Part]:
-        # An absent key costs less than a character, but a batch of few, wide rows must still end.
-        spread = len(schema) // 3
-        sized = ((number, row, size + spread) for number, row, size in records)
-        for numbers, rows in grouped(sized, self.request, len(schema)):
-            found, nulls = _by_key(rows), {kind: pa.nulls(len(rows), kind) for _, kind in _TYPES}
-            columns = [
-                self._column(field, *found[key], numbers) if key in found else nulls[field.type]
-                for key, field in zip(self.kinds, schema, strict=True)
+    def _column(self, field: pa.Field, values: list[Any], numbers: np.ndarray) -> pa.Array:
+        if marked(field, HOLDS_JSON):
+            values = [
+                None if one is None else to_json(one).encode(errors="backslashreplace") for one in values
             ]
-            yield Part(pa.RecordBatch.from_arrays(columns, schema=schema), numbers)
-
-    def _column(self, field: pa.Field, rows: list[int], values: list[Any], numbers: np.ndarray) -> pa.Array:
         try:
-            array = _array(field, values)
+            return pa.array(values, field.type)
         except UnicodeEncodeError as error:
-            if self.request.options.encoding_errors != "replace":
-                raise InputError(
-                    f"{self.place(numbers[rows[values.index(error.object)]])}: {field.name!r} holds "
-                    "half of an escaped character. Pass --encoding-errors replace to go on."
-                ) from None
-            array = from_strings(values)
-        if len(rows) == len(numbers):
-            return array
-        present = np.zeros(len(numbers), bool)
-        present[rows] = True
-        return array.take(from_numpy(np.maximum(present.cumsum() - 1, 0), present))
+            if self.request.options.encoding_errors == "replace":
+                return pa.array([text and text.encode(errors="replace") for text in values], field.type)
+            raise InputError(
+                f"{self.place(numbers[values.index(error.object)])}: {field.name!r} holds "
+                "half of an escaped character. Pass --encoding-errors replace to go on."
+            ) from None
 
 
 def _refuse_whole_table(source: Source) -> None:
     """One object that holds every row would be labelled as one text."""
-    request, nested = source.request, [field.name for field in source.schema if marked(field, HOLDS_JSON)]
-    names = [*source.schema.names, *source.paths]
-    texts = find_text_columns(names, request.options.text_columns, request.trained_columns)
+    nested = [field.name for field in source.schema if marked(field, HOLDS_JSON)]
+    texts = source.request.text_columns_in([*source.schema.names, *source.paths])
     if nested and (not texts or not set(texts).isdisjoint(nested)):
         remedy = 'From pandas, write it with to_json(orient="records", lines=True).'
         if rows := next(filter(None, (re.match(r"(.*?)\.0\.\D", path) for path in source.paths)), None):
@@ -202,26 +143,26 @@ def _refuse_whole_table(source: Source) -> None:
         raise InputError(f"{source.name} is one JSON object, and not one object for each row. {remedy}")
 
 
-def _objects(block: Block, reject: Reject) -> Iterator[Record]:
-    for number, line in block.lines():
-        if not line.strip():
+def _objects(text: Text, reject: Reject) -> Iterator[Record]:
+    for number, line in text.lines():
+        if not (content := line.strip(" \t\r\ufeff")):
             continue
         try:
-            value = _DECODER.decode(line.removeprefix("\ufeff"))
+            value, end = _DECODER.raw_decode(content)
+            fault = _fault(value, end) if end == len(content) else "not valid JSON (more follows its end)"
         except json.JSONDecodeError as error:
-            reject(number, f"not valid JSON ({error.msg}: character {error.pos + 1})")
+            fault = f"not valid JSON ({error.msg}: character {error.pos + 1})"
         except (RecursionError, ValueError):
-            reject(number, _TOO_DEEP)
+            fault = _TOO_DEEP
+        if fault:
+            reject(number, fault)
         else:
-            if fault := _fault(value, len(line)):
-                reject(number, fault)
-            else:
-                yield number, value, len(line)
+            yield number, value, end
 
 
 def _items(text: Text, reject: Reject) -> Iterator[Record]:
     """The items of one array or of several in a row, or objects that follow one another over any lines."""
-    pieces = (block.data.decode() for block in text.blocks(whole_lines=False))
+    pieces = chain(text.chunks(), ["\n"])
     window, at, number, in_array = "", 0, 1, False
     while True:
         at = found.end() if (found := _BETWEEN_ITEMS.match(window, at)) else at
@@ -239,7 +180,7 @@ def _items(text: Text, reject: Reject) -> Iterator[Record]:
             cause = _TOO_DEEP
         if cause:
             raise InputError(f"{place}: {cause}. Fix the file.")
-        if end < len(window):  # the file's last piece ends with a line feed
+        if end < len(window):
             if fault := _fault(value, end - at):
                 reject(number, fault)
             else:
@@ -247,9 +188,8 @@ def _items(text: Text, reject: Reject) -> Iterator[Record]:
             number, at = number + 1, end
             continue
         rest = window[at:]
-        if len(rest) > MAX_LINE_BYTES:
-            limit = f"{MAX_LINE_BYTES >> 20} MiB"
-            raise InputError(f"{place}: longer than the limit of {limit}. Put one document in each object.")
+        if len(rest) > MAX_CHARS:
+            raise too_long(place, "Put one document in each object")
         # The window at least doubles, so that a long item is not decoded over and over.
         if more := "".join(islice(pieces, 1 + 3 * len(rest) // BLOCK_BYTES)):
             window, at = rest + more, 0
@@ -273,17 +213,6 @@ def _fault(value: Any, size: int) -> str | None:
     return _TOO_DEEP if depth > MAX_DEPTH else None
 
 
-def _by_key(rows: list[dict[str, Any]]) -> dict[str, tuple[list[int], list[Any]]]:
-    """For each key, the rows that have it and their values."""
-    found: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
-    for at, row in enumerate(rows):
-        for key, value in row.items():
-            places, values = found[key]
-            places.append(at)
-            values.append(value)
-    return found
-
-
 def _paths(prefix: str, value: Any) -> Iterator[str]:
     """The first item stands for a list."""
     inner = (
@@ -300,69 +229,3 @@ def _kinds(values: list[Any]) -> Counter[str]:
     if largest > _EXACT:
         kinds["long" if largest < 2**63 else "huge"] = kinds.pop("int")
     return kinds
-
-
-def _field(key: str, seen: Counter[str], rows: int) -> pa.Field:
-    kind = next((kind for fitting, kind in _TYPES if seen.keys() - {"NoneType"} <= fitting), None)
-    marks = [HOLDS_JSON] * (kind is None) + [NULL_IS_ABSENT] * (seen.total() < rows and not seen["NoneType"])
-    name = key.encode(errors="backslashreplace").decode()
-    return pa.field(name, kind or pa.string(), metadata=dict.fromkeys(marks, b"1") or None)
-
-
-def _array(field: pa.Field, values: list[Any]) -> pa.Array:
-    if marked(field, HOLDS_JSON):
-        return from_bytes(
-            [None if v is None else to_json(v).encode(errors="backslashreplace") for v in values]
-        )
-    if field.type == pa.string():
-        return from_bytes([None if value is None else value.encode() for value in values])
-    numbers = np.array([0 if value is None else value for value in values], str(field.type))
-    return from_numpy(numbers, np.array([value is not None for value in values]))
-
-
-def _read_with_pyarrow(block: Block, schema: pa.Schema) -> Part | None:
-    """The block's rows, or None unless each line is one object that has only these flat columns."""
-    from pyarrow import json as arrow_json
-
-    data = block.data
-    if len(data) > 16 * BLOCK_BYTES or any(
-        marked(field, HOLDS_JSON) or "\\" in field.name for field in schema
-    ):
-        return None
-    codes = np.frombuffer(data, np.uint8)
-    feeds = np.flatnonzero(codes == ord("\n"))
-    firsts, lasts = (
-        codes[np.concatenate([[0], feeds[:-1] + 1])],
-        codes[feeds - 1 - (codes[feeds - 1] == ord("\r"))],
-    )
-    if (firsts != ord("{")).any() or (lasts != ord("}")).any():
-        return None
-    try:
-        table = arrow_json.read_json(
-            arrow_file(data),
-            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
-        )
-    except pa.ArrowInvalid:
-        return None
-    if len(table) != len(feeds) or table.column(0).num_chunks != 1:
-        return None
-    columns = [column.chunk(0) for column in table.columns]
-    if not all(_is_as_json_reads_it(column, data) for column in columns):
-        return None
-    return Part(pa.RecordBatch.from_arrays(columns, schema=schema), block.first_line + np.arange(len(feeds)))
-
-
-def _is_as_json_reads_it(column: pa.Array, data: bytes) -> bool:
-    if column.type == pa.float64():
-        return _is_exact(to_numpy(column))
-    if column.type == pa.int64():
-        return bool((to_numpy(column) > -(2**63)).all())
-    # Only an escape can make half of a character.
-    return column.type != pa.string() or b"\\" not in data or is_utf8(contents(column))
-
-
-def _is_exact(numbers: np.ndarray) -> bool:
-    """Whether both an integer and a float can hold each. NaN is not."""
-    limit = _EXACT + (numbers.dtype.kind == "i")
-    return bool(((numbers > -limit) & (numbers < limit)).all())

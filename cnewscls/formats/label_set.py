@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from decimal import Decimal
 
-from cnewscls.formats.source import LABEL_NAMES, fold
+from cnewscls.formats.text_columns import LABEL_NAMES, fold
 
 MANY_LABELS, FEW_ROWS = 20, 5  # so many labels, most with fewer rows than this, are hardly classes
 OFTEN_NONE = 0.25  # the share of rows without a label at which the labelling may be unfinished
@@ -96,7 +96,13 @@ class LabelSet:
             yield f"the label {self._named(twins)} is a class of its own, though another is all but the same."
         for label in new:
             words, marks = re.findall(r"\w+", label), re.findall(r"\W+", label)
-            if words and marks and level_separator not in marks and labels.issuperset(words):
+            if (
+                words
+                and marks
+                and not NUMBER.fullmatch(label)
+                and level_separator not in marks
+                and labels.issuperset(words)
+            ):
                 flags = f"--multi-label --label-separator '{marks[0]}'"
                 remedy = f"If its rows have several, train with {flags}" if words[1:] else "Check its rows"
                 yield f"the label {label!r} is made of other labels. {remedy}."

@@ -15,12 +15,10 @@ from cnewscls.errors import InputError, UsageError, without_secrets
 from cnewscls.formats import sampling
 from cnewscls.formats.label_set import LabelSet, joined_labels
 from cnewscls.formats.labels import UNDECLARED, LabelColumns, LabelRules
-from cnewscls.formats.location import is_many, join
+from cnewscls.formats.location import join
 from cnewscls.formats.reader import open_sources
-from cnewscls.formats.source import (
-    Part,
-    Request,
-    Source,
+from cnewscls.formats.source import Part, Request, SharedFlags, Source
+from cnewscls.formats.text_columns import (
     column_names,
     find_column,
     find_label_column,
@@ -52,7 +50,7 @@ class LabelledSource:
         first = next(sources)
         self._name, self._keep, self._rules = without_secrets(path), keep, rules
         self._sources, self._request = chain([first], sources), first.request
-        self._many = is_many(path) or not first.stream or first.stream.location != path
+        self._many = first.in_folder
         self._found = LabelSet([*first.request.labels, *rules.declared, *rules.declared.values()])
         self.is_sheet = is_review_sheet(first.schema.names)
         # A sheet's `text` says nothing about the columns of the feed that it was drawn from.
@@ -116,6 +114,14 @@ class LabelledSource:
             return LabelColumns(source, [_column(source, "label", "")], None, rules, self._found)
         wanted = source.request.options.label_columns
         columns = [find_column(names, name) for name in wanted] or [find_label_column(names, ())]
+        if wanted and None in columns and source.request.shared and not source.class_name:
+            absent = f"column {wanted[columns.index(None)]!r}"
+            source.request.misfit(
+                "--label-column", source.name, missing_column(source.name, absent, names, "--label-column")
+            )
+            columns = [find_label_column(names, ())]
+        else:
+            source.request.fits("--label-column")
         cells = set(join_text(first.batch, [columns[0]]).to_pylist()) if columns[0] else set()
         # Beside files that are each one class, a file such as that of --val may have labels of its own.
         if source.class_name and (self._many or not cells & self._found.known):
@@ -168,6 +174,7 @@ def read_labelled(
     trained_columns: Sequence[str] = (),
     keep: Sequence[str] = (),
     rules: LabelRules = _ONE_LABEL,
+    shared: SharedFlags | None = None,
 ) -> Iterator[LabelledSource]:
     """A file; or a folder, glob or zip that holds labelled files, or one folder a class."""
     if len(options.label_columns) > 1 and not rules.multi_label:
@@ -175,7 +182,9 @@ def read_labelled(
             "Several --label-column flags need --multi-label. For labels in two levels, name the second "
             "column with --sublabel-column."
         )
-    request = Request(options, labels, trained_columns, needs_labels=True, label_from=rules.label_from)
+    request = Request(
+        options, labels, trained_columns, needs_labels=True, label_from=rules.label_from, shared=shared
+    )
     with closing(open_sources(path, request)) as sources:
         yield LabelledSource(path, sources, keep, rules)
 

@@ -14,8 +14,9 @@ import pyarrow as pa
 
 from cnewscls.errors import InputError
 from cnewscls.formats.label_set import INVISIBLE, JOINER, NUMBER, LabelSet
-from cnewscls.formats.source import Part, Source, is_review_sheet, join_text
+from cnewscls.formats.source import Part, Source
 from cnewscls.formats.streams import Stream, Text
+from cnewscls.formats.text_columns import is_review_sheet, join_text
 from cnewscls.settings.labels import LabelOptions
 from cnewscls.settings.reading import ReadOptions
 
@@ -27,7 +28,9 @@ CLASS_FILE = "class.txt"
 UNDECLARED = "is not one of --labels"
 FASTTEXT_PREFIX = "__label__"
 _FORMULA_ERROR = re.compile(r"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)!|NAME\?)|Err:\d+")
-_NESTED = re.compile(r"""\s*(\[\s*(["'\]{[]|-?\d+(\.\d+)?\s*[],]|null).*|\{\s*["'].*\})\s*""", re.DOTALL)
+_NESTED = re.compile(
+    r"""\s*(\[\s*(["'\]{[]|-?\d+(\.\d+)?\s*[],]|null|[Tt]rue|[Ff]alse).*|\{\s*["'].*\})\s*""", re.DOTALL
+)
 _NULL = re.compile(r"(?i:\(?null\)?|nan|n/a|nil|undefined)|None|<?NA>?")  # as programs write no value
 _YES, _NO = {"1", "true", "yes", "y", "是", "√", "✓", "✔"}, {"0", "false", "no", "n", "否", "×", "✗"}
 _FLAGS = _YES | _NO | {"x"}  # an x means yes to some people, and no to others

@@ -1,90 +1,55 @@
 """One document a line: plain, with a label before or after a tab, or in fastText's form."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from cnewscls.errors import InputError
-from cnewscls.formats.arrays import from_bytes, spans
-from cnewscls.formats.source import Layout, Part, Request, Source, fold, string_schema
+from cnewscls.formats import delimited
+from cnewscls.formats.source import Part, Request, Source, string_parts, string_schema
 from cnewscls.formats.streams import Text
+from cnewscls.formats.text_columns import fold
 
-_FASTTEXT_LABEL = re.compile(rb"__label__\S*")
+_FASTTEXT_LABEL = re.compile(r"__label__\S*")
 
-# Takes a block, and where its lines start and end. Gives the columns; a line without a label has a null.
-Split = Callable[[bytes, np.ndarray, np.ndarray], list[pa.Array]]
+# Each row's number, its label and its text, and its size. A line without a label has None.
+Labelled = Iterator[tuple[int, tuple[str | None, str], int]]
 
 
-def read(text: Text, request: Request, layout: Layout) -> Source:
-    splits = {"lines": _plain, "label first": _label_first, "label last": _label_last, "fasttext": _fasttext}
-    schema = string_schema(["text"] if layout.format == "lines" else ["label", "text"])
-    if [fold(name) for name in request.options.text_columns] not in ([], ["text"]):
-        raise InputError(
-            f"{text.name} is read as one document a line, in a column called 'text'. "
-            "Leave out --text-column, or pass --format csv, tsv or jsonl."
-        )
-    parts = _parts(text, splits[layout.format], schema)
+def read(text: Text, request: Request, layout: str) -> Source:
+    if [fold(name) for name in request.options.text_columns] in ([], ["text"]):
+        request.fits("--text-column")
+    else:
+        problem = f"{text.name} is read as one document a line, in a column called 'text'."
+        remedy = "Leave out --text-column, or pass --format csv, tsv or jsonl."
+        request.misfit("--text-column", text.name, InputError(f"{problem} {remedy}"))
+    schema = string_schema(["text"] if layout == "lines" else ["label", "text"])
+    rows = _fasttext(text) if layout == "fasttext" else _tabbed(text, request, layout)
+    parts = _plain(text, schema) if layout == "lines" else string_parts(rows, schema, request)
     return Source(text.name, request, schema, parts, text.stream.fraction, text_columns=("text",))
 
 
-def _parts(text: Text, split: Split, schema: pa.Schema) -> Iterator[Part]:
-    for data, first_line in text.blocks():
-        codes = np.frombuffer(data, np.uint8)
-        feeds = np.flatnonzero(codes == ord("\n"))
-        starts = np.concatenate([[0], feeds[:-1] + 1])
-        columns = split(data, starts, feeds - (codes[feeds - 1] == ord("\r")))
-        if split in (_label_first, _label_last) and b'"' in data:
-            columns = _unquoted(*columns)
-        yield Part(pa.RecordBatch.from_arrays(columns, schema=schema), first_line + np.arange(len(feeds)))
+def _plain(text: Text, schema: pa.Schema) -> Iterator[Part]:
+    first = 1
+    for block in text.blocks():
+        lines = block.replace("\r\n", "\n").split("\n")[:-1]
+        yield Part(pa.record_batch([lines], schema), first + np.arange(len(lines)))
+        first += len(lines)
 
 
-def _unquoted(labels: pa.Array, texts: pa.Array) -> list[pa.Array]:
-    """Takes off the quotes that a spreadsheet put around a text. Those of a bare quotation stay."""
-    import pyarrow.compute as pc
-
-    cells = pc.utf8_rtrim(texts, "\t")  # a sheet with an empty third column ends each line with a tab
-    needed = pc.or_(pc.match_substring_regex(cells, r'^".*(""|\t).*"$'), pc.starts_with(labels, '"'))
-    if not needed.true_count:
-        return [labels, texts]
-    quoted = pc.and_(
-        pc.match_substring_regex(cells, r'^"([^"]|"")*"$'), pc.and_kleene(needed, labels.is_valid())
-    )
-    inner = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
-    return [pc.utf8_trim(labels, '"'), pc.if_else(quoted, inner, texts)]
+def _tabbed(text: Text, request: Request, layout: str) -> Labelled:
+    """The text may hold tabs of its own."""
+    for number, cells in delimited.rows(text, request, delimited.Table.of("\t", request.options, 2)):
+        if len(cells) > 2 and not cells[-1]:  # a sheet with an empty third column
+            cells.pop()
+        label = cells.pop(0 if layout == "label first" else -1) if len(cells) > 1 else None
+        document = "\t".join(cells)
+        yield number, (label, document), len(document)
 
 
-def _plain(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[pa.Array]:
-    return [spans(data, starts, ends)]
-
-
-def _tabs(data: bytes) -> np.ndarray:
-    """Where the tabs are, between two that lie outside the block."""
-    return np.concatenate([[-1], np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\t")), [len(data)]])
-
-
-def _label_first(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[pa.Array]:
-    tabs = _tabs(data)
-    tab = tabs[np.searchsorted(tabs, starts)]
-    found = tab < ends
-    return [
-        spans(data, starts, np.where(found, tab, starts), found),
-        spans(data, np.where(found, tab + 1, starts), ends),
-    ]
-
-
-def _label_last(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[pa.Array]:
-    tabs = _tabs(data)
-    tab = tabs[np.searchsorted(tabs, ends) - 1]
-    found = tab >= starts
-    return [
-        spans(data, np.where(found, tab + 1, ends), ends, found),
-        spans(data, starts, np.where(found, tab, ends)),
-    ]
-
-
-def _fasttext(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[pa.Array]:
-    lines = data.split(b"\n")[:-1]
-    labels = [b" ".join(_FASTTEXT_LABEL.findall(line)).removeprefix(b"__label__") or None for line in lines]
-    return [from_bytes(labels), from_bytes([_FASTTEXT_LABEL.sub(b"", line).strip() for line in lines])]
+def _fasttext(text: Text) -> Labelled:
+    for number, line in text.lines():
+        label = " ".join(_FASTTEXT_LABEL.findall(line)).removeprefix("__label__")
+        yield number, (label or None, _FASTTEXT_LABEL.sub("", line).strip()), len(line)

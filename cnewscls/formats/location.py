@@ -3,21 +3,21 @@
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import Any, Self
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from cnewscls.errors import InputError, UsageError
+from cnewscls.errors import InputError, UsageError, without_secrets
 
 STREAM = "-"
-_URI = re.compile(r"([A-Za-z][\w+.-]+://[^/?]*)([^?]*)(.*)", re.DOTALL)
-_WILDCARD = re.compile(r"[*?[]")
-
-
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
 _FORMATS = {
     "parquet": (".parquet", ".pq", ".parq"),
@@ -27,6 +27,96 @@ _FORMATS = {
     "xlsx": (".xlsx", ".xlsm", ".xls"),
     "lines": (".txt",),
 }
+_URI = re.compile(r"([A-Za-z][\w+.-]+://[^/?]*)([^?]*)(.*)", re.DOTALL)
+_WILDCARD = re.compile(r"[*?[]")
+_VIRTUAL_HOSTS = re.compile(r"(?<=[?&])force_virtual_addressing=([^&]*)&?")
+# What Windows, WSL, macOS, Excel, a NAS, Hadoop or Delta Lake leaves beside the user's files.
+_SYSTEM_NAME = re.compile(
+    r"(eh)?Thumbs\.db|\$RECYCLE\.BIN|System Volume Information|.*[:\uf03a](Zone\.Identifier|com\.[\w.]+)"
+    r"|\._.*|__MACOSX|Icon\r|~\$.*|@eaDir|#recycle|lost\+found|.*_\$folder\$|_delta_log"
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A location that has been resolved. This one is local; there are also remote ones, and ones in a zip.
+
+    Local paths do not go through pyarrow's file system, which refuses names that are not UTF-8.
+    """
+
+    name: str  # as it may be shown and stored, so without credentials
+    path: str
+
+    @staticmethod
+    def at(location: str) -> "Place":
+        if is_remote(location):
+            system, path = resolve(location)
+            return RemotePlace(without_secrets(location), path, system)
+        return Place("stdin" if location == STREAM else location, location)
+
+    def child(self, relative: str) -> Self:
+        return replace(self, name=join(self.name, relative), path=os.path.join(self.path, relative))
+
+    def parent(self) -> Self:
+        return replace(self, name=_parent(self.name), path=os.path.dirname(self.path))
+
+    def kind(self) -> fs.FileType:
+        if os.path.isdir(self.path):
+            return fs.FileType.Directory
+        return fs.FileType.File if os.path.exists(self.path) else fs.FileType.NotFound
+
+    def exists(self) -> bool:
+        return self.kind() != fs.FileType.NotFound
+
+    def is_pipe(self) -> bool:
+        """Whether this is a pipe, a socket or a device, which may keep its reader waiting for ever."""
+        return self.kind() == fs.FileType.File and not os.path.isfile(self.path)
+
+    def open(self, stack: ExitStack) -> tuple[Any, int | None]:
+        """The file and its size. A pipe has no size, and cannot seek."""
+        if self.path == STREAM:
+            return sys.stdin.buffer, None
+        if not os.path.isfile(self.path):
+            return stack.enter_context(open(self.path, "rb")), None
+        file = stack.enter_context(pa.OSFile(os.fsencode(self.path)))
+        return file, file.size()
+
+    def walk(self) -> Iterator[str]:
+        """The paths of a folder's files, relative to it."""
+        return _local_files(self.path)
+
+
+@dataclass(frozen=True)
+class RemotePlace(Place):
+    system: fs.FileSystem
+
+    def child(self, relative: str) -> Self:
+        return replace(self, name=join(self.name, relative), path=f"{self.path}/{relative}")
+
+    def kind(self) -> fs.FileType:
+        return self.system.get_file_info(self.path).type
+
+    def is_pipe(self) -> bool:
+        return self.system.type_name == "local" and super().is_pipe()
+
+    def open(self, stack: ExitStack) -> tuple[Any, int | None]:
+        file = stack.enter_context(self.system.open_input_file(self.path))
+        return file, file.size()
+
+    def walk(self) -> Iterator[str]:
+        everything = self.system.get_file_info(fs.FileSelector(self.path, recursive=True))
+        return (info.path[len(self.path) :].lstrip("/") for info in everything if info.is_file)
+
+
+def _local_files(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # a link that leads back up
+        return
+    for entry in list(os.scandir(folder)):
+        if not entry.is_dir():
+            yield entry.name
+        elif not entry.name.startswith(".") and (os.access(entry, os.R_OK) or not is_hidden(entry.name)):
+            yield from (f"{entry.name}/{name}" for name in _local_files(entry.path, (*above, real)))
 
 
 def is_remote(location: str) -> bool:
@@ -46,48 +136,15 @@ def resolve(location: str) -> tuple[fs.FileSystem, str]:
     return system, root.rstrip("/") + unquote(path).rstrip("/")
 
 
-def join(folder: str, relative: str) -> str:
-    """The location of a file in a folder. A URI keeps its query, which holds its endpoint."""
-    if not is_remote(folder):
-        return os.path.join(folder, relative)
-    host, path, query = _parts(folder)
-    return f"{host}{path.rstrip('/')}/{quote(relative, safe='/=')}{query}"
-
-
-def beside(location: str, name: str) -> str:
-    host, path, query = _parts(location)
-    return join(host + os.path.dirname(path) + query, name)
-
-
-def suffixes(location: str) -> list[str]:
-    return Path(_parts(location)[1].lower()).suffixes
-
-
-def exists(location: str) -> bool:
-    return _kind(location) != fs.FileType.NotFound
-
-
-def is_many(location: str) -> bool:
-    """Whether this is a folder or a glob. A file that exists is itself, even with brackets in its name."""
-    if location == STREAM:
-        return False
-    kind = _kind(location)
-    is_glob = kind == fs.FileType.NotFound and bool(_WILDCARD.search(_parts(location)[1]))
-    return is_glob or kind == fs.FileType.Directory
-
-
-def list_files(location: str) -> tuple[str, list[str]]:
-    """The root of a folder or glob, and the sorted paths of its visible files, relative to that."""
-    host, path, query = _parts(location)
-    names = path.replace(os.sep, "/").rstrip("/").split("/")
-    wild = [] if exists(location) else [at for at, name in enumerate(names) if _WILDCARD.search(name)]
-    root, pattern = location, ["**"]
-    if wild:
-        root, pattern = f"{host}{'/'.join([*names[: wild[0]], ''])}{query}" or ".", names[wild[0] :]
-    if _kind(root) != fs.FileType.Directory:
-        raise InputError(f"{root}: no such folder. Check the path.")
-    found = _remote_files(root) if is_remote(root) else _local_files(root)
-    return root, sorted(name for name in found if _matches(name.split("/"), pattern))
+@functools.cache
+def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
+    """pyarrow takes `force_virtual_addressing` as an argument, but not from a URI. Alibaba's OSS needs it."""
+    asked = _VIRTUAL_HOSTS.search(uri)
+    system, root = fs.FileSystem.from_uri(_VIRTUAL_HOSTS.sub("", uri).rstrip("?&"))
+    if system.type_name == "s3" and (asked[1].lower() in ("true", "1") if asked else ".aliyuncs.com" in uri):
+        _, (arguments,) = system.__reduce__()
+        system = fs.S3FileSystem(**arguments | {"force_virtual_addressing": True})
+    return system, root
 
 
 def _parts(location: str) -> tuple[str, ...]:
@@ -96,44 +153,63 @@ def _parts(location: str) -> tuple[str, ...]:
     return uri.groups() if uri else ("", location, "")
 
 
-@functools.cache
-def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
-    return fs.FileSystem.from_uri(uri)
+def join(folder: str, relative: str) -> str:
+    """The location of a file in a folder. A URI keeps its query, which holds its endpoint."""
+    if not is_remote(folder):
+        return os.path.join(folder, relative)
+    host, path, query = _parts(folder)
+    return f"{host}{path.rstrip('/')}/{quote(relative, safe='/=')}{query}"
 
 
-def _kind(location: str) -> fs.FileType:
-    if is_remote(location):
-        system, path = resolve(location)
-        return system.get_file_info(path).type
-    if os.path.isdir(location):  # not through pyarrow, which refuses names that are not UTF-8
-        return fs.FileType.Directory
-    return fs.FileType.File if os.path.exists(location) else fs.FileType.NotFound
+def _parent(location: str) -> str:
+    host, path, query = _parts(location)
+    return host + os.path.dirname(path) + query
 
 
-def is_hidden(name: str) -> bool:
-    # `~$` marks Excel's lock files. `_day=1` is a partition folder, as it is to Spark.
-    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name) or name == "Thumbs.db"
+def beside(location: str, name: str) -> str:
+    return join(_parent(location), name)
 
 
-def _local_files(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above:  # a link that leads back up
-        return
-    for entry in list(os.scandir(folder)):
-        if is_hidden(entry.name):
-            continue
-        if entry.is_dir():
-            yield from (f"{entry.name}/{name}" for name in _local_files(entry.path, (*above, real)))
-        else:
-            yield entry.name
+def real_path(location: str) -> PurePosixPath:
+    """One spelling for all the ways to name a place."""
+    filesystem, path = resolve(location)
+    if is_remote(location) and filesystem.type_name != "local":
+        return PurePosixPath(f"{filesystem.type_name}:", path)
+    return PurePosixPath(Path(path).resolve().as_posix())
 
 
-def _remote_files(folder: str) -> Iterator[str]:
-    system, root = resolve(folder)
-    for info in system.get_file_info(fs.FileSelector(root, recursive=True)):
-        name = info.path[len(root) :].lstrip("/")
-        if info.is_file and not any(is_hidden(part) for part in name.split("/") if part):
-            yield name
+def exists(location: str) -> bool:
+    return Place.at(location).exists()
+
+
+def is_many(location: str) -> bool:
+    """Whether this is a folder or a glob. A file that exists is itself, even with brackets in its name."""
+    if location == STREAM:
+        return False
+    kind = Place.at(location).kind()
+    is_glob = kind == fs.FileType.NotFound and bool(_WILDCARD.search(_parts(location)[1]))
+    return is_glob or kind == fs.FileType.Directory
+
+
+def all_files(location: str) -> tuple[str, list[str]]:
+    """The root of a folder or glob, and the sorted paths of its files, relative to that."""
+    host, path, query = _parts(location)
+    names = path.replace(os.sep, "/").rstrip("/").split("/")
+    wild = [] if exists(location) else [at for at, name in enumerate(names) if _WILDCARD.search(name)]
+    root, pattern = location, ["**"]
+    if wild:
+        root, pattern = f"{host}{'/'.join([*names[: wild[0]], ''])}{query}" or ".", names[wild[0] :]
+    folder = Place.at(root)
+    if folder.kind() != fs.FileType.Directory:
+        raise InputError(f"{root}: no such folder. Check the path.")
+    return root, sorted(name for name in folder.walk() if _matches(name.split("/"), pattern))
+
+
+def list_files(location: str) -> tuple[str, list[str]]:
+    """`all_files`, without those that are never read: hidden ones and pipes."""
+    root, names = all_files(location)
+    folder = Place.at(root)
+    return root, [name for name in names if not is_hidden(name) and not folder.child(name).is_pipe()]
 
 
 def _matches(names: list[str], pattern: list[str]) -> bool:
@@ -145,6 +221,20 @@ def _matches(names: list[str], pattern: list[str]) -> bool:
     return fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])
 
 
+def is_system_file(path: str) -> bool:
+    return any(map(_SYSTEM_NAME.fullmatch, path.split("/")))
+
+
+def is_hidden(path: str) -> bool:
+    """As Spark sees it, for which `_day=1` is a partition folder."""
+    marked = (name.startswith(".") or (name.startswith("_") and "=" not in name) for name in path.split("/"))
+    return any(marked) or is_system_file(path)
+
+
+def suffixes(location: str) -> list[str]:
+    return Path(_parts(location)[1].lower()).suffixes
+
+
 def named_compression(name: str) -> str | None:
     return COMPRESSIONS.get("".join(suffixes(name)[-1:]))
 
@@ -154,9 +244,9 @@ def named_format(name: str) -> str | None:
     return next((format for format, known in _FORMATS.items() if last in known), None)
 
 
-def real_path(location: str) -> PurePosixPath:
-    """One spelling for all the ways to name a place."""
-    filesystem, path = resolve(location)
-    if is_remote(location) and filesystem.type_name != "local":
-        return PurePosixPath(f"{filesystem.type_name}:", path)
-    return PurePosixPath(Path(path).resolve().as_posix())
+def stem(name: str) -> str:
+    """Without the suffixes of its compression and its format."""
+    for has_suffix in (named_compression, named_format):
+        if has_suffix(name):
+            name = os.path.splitext(name)[0]
+    return name

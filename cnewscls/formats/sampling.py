@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from cnewscls.errors import InputError
 from cnewscls.formats.sheets import LLM_COLUMN, SAMPLE_COLUMN, UNSURE_COLUMN, WEIGHT_COLUMN
-from cnewscls.formats.source import Part, Source, find_column, is_review_sheet, join_text
+from cnewscls.formats.source import Part, Source
+from cnewscls.formats.text_columns import find_column, is_review_sheet, join_text
 from cnewscls.formats.writer import without_formula_guard
 
 

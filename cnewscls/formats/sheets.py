@@ -137,7 +137,7 @@ def _saved(book: Any) -> bytes:
     content = io.BytesIO()
     archive = zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED)
 
-    class InMemory(ExcelWriter):  # type: ignore[misc]
+    class InMemory(ExcelWriter):
         def write_worksheet(self, sheet: Any) -> None:
             writer = WorksheetWriter(sheet, io.BytesIO())
             writer.write()

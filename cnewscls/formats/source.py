@@ -1,36 +1,21 @@
-"""What every reader gives: batches of a bounded size, and the columns that hold text and labels."""
+"""What every reader is asked for, and what it gives: a `Request`, and a `Source` of batches."""
 
-import json
 import logging
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cnewscls.errors import InputError, without_secrets
-from cnewscls.formats.arrays import (
-    HOLDS_JSON,
-    as_text,
-    bounded,
-    contents,
-    from_bytes,
-    from_numpy,
-    from_strings,
-    is_utf8,
-    marked,
-    offsets,
-    text_scalar,
-    to_json,
-    to_python,
-    widened,
-)
+from cnewscls.formats.arrays import bounded
 from cnewscls.formats.streams import Stream
+from cnewscls.formats.text_columns import LABEL_NAMES, column_text, find_text_columns, joined, repaired
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.reading import ReadOptions
 
@@ -41,43 +26,31 @@ BATCH_ROWS = 8192
 # Every batch pays for each of its columns, so a very wide table gets this many bytes a column instead.
 COLUMN_BYTES = 2048
 MAX_COLUMNS = 16384
-TEXT_NAMES = ("text", "content", "sentence", "正文", "内容")
 NULL = "\\N"  # as Hive, MySQL and PostgreSQL write it
 PAGE_SAMPLE = 16  # rows of each batch that are looked at for whole pages
 _PAGE = re.compile(rb"<(?:!doctype html|html|head|body)[\s>]", re.IGNORECASE)
 _TAG = re.compile(rb"<[a-zA-Z!]")
-LABEL_NAMES = ("label", "labels", "category", "class", "标签", "类别", "分类")
-
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a file holds its rows. `layout.py` finds it, and the readers follow it without guessing."""
-
-    format: str  # table, workbook, json, jsonl, lines, label first, label last or fasttext
-    separator: str = ""
-    dialect: str = ""  # spark, hive or mysql
-    columns: tuple[str, ...] = ()  # of a table that has no header
-    width: int = 0  # the fields in a row, if that is known
-    spaced: bool = False  # whether a space follows each separator
-
-    @property
-    def quoted(self) -> bool:
-        """Whether a field may be in quotes. Scripts that invent a separator need none, nor do dumps."""
-        if self.dialect in ("hive", "mysql"):
-            return self.dialect == "mysql" and self.separator >= " "
-        return self.dialect == "spark" or len(self.separator.encode()) == 1
-
-    @property
-    def has_nulls(self) -> bool:
-        return self.dialect in ("hive", "mysql")
 
 
 class Part(NamedTuple):
     batch: pa.RecordBatch
     numbers: np.ndarray  # each row's line or row in the file, from 1
+
+
+@dataclass
+class SharedFlags:
+    """One set of flags for a command's several inputs. Each input takes those that fit it."""
+
+    fitted: set[str] = field(default_factory=set)
+    misfits: dict[str, InputError] = field(default_factory=dict)  # for a flag, its first
+
+    def check(self) -> None:
+        """Call it when all the inputs have been opened. A flag that fitted none of them is an error."""
+        for flag, error in self.misfits.items():
+            if flag not in self.fitted:
+                raise error
 
 
 @dataclass
@@ -91,14 +64,35 @@ class Request:
     batch_rows: int = BATCH_ROWS
     needs_labels: bool = False
     label_from: str | None = None  # "file" or "sheet", if each of those is one class
+    keep_json: bool = False  # whether numbers are to stay as JSON has them, for an output of text
+    shared: SharedFlags | None = None  # None for a command's only input, which every flag must fit
+
     bad: list[str] = field(default_factory=list)  # a message for each row that was skipped
     bad_labels: Counter[str] = field(default_factory=Counter)  # those rows' labels, where they are known
-    counts: Counter[str] = field(default_factory=Counter)
-    warnings: list[str] = field(default_factory=list)
+    left_out: list[str] = field(
+        default_factory=list
+    )  # files that were passed over, though they look like data
+    counts: Counter[str] = field(default_factory=Counter)  # blank_rows, pages and pages_without_article
+    warnings: set[str] = field(default_factory=set)
 
     def budget(self, columns: int) -> int:
         """A batch's bytes."""
         return max(self.batch_bytes, COLUMN_BYTES * (columns - 32))
+
+    def text_columns_in(self, names: Sequence[str]) -> tuple[str, ...]:
+        found = find_text_columns(names, self.options.text_columns, self.trained_columns)
+        return found or (find_text_columns(names, (), self.trained_columns) if self.shared else ())
+
+    def fits(self, flag: str) -> None:
+        if self.shared:
+            self.shared.fitted.add(flag)
+
+    def misfit(self, flag: str, name: str, error: InputError) -> None:
+        """Raises the error, unless the flag may be meant for another input."""
+        if not self.shared:
+            raise error
+        self.shared.misfits.setdefault(flag, error)
+        log.info("%s: %s does not fit it, so it is read without that flag.", name, flag)
 
     def reject(self, place: str, cause: str, remedy: str = "Fix the row", labels: Iterable[str] = ()) -> None:
         if not self.options.skip_bad_rows:
@@ -109,12 +103,14 @@ class Request:
 
     def warn(self, message: str) -> None:
         if (message := without_secrets(message)) not in self.warnings:
-            self.warnings.append(message)
+            self.warnings.add(message)
             log.warning("%s", message)
 
 
 @dataclass
 class Source:
+    """One table. Its reader gives `parts` of any size, and `numbered` makes batches of them."""
+
     name: str  # as it may be shown and stored, so without credentials
     request: Request
     schema: pa.Schema
@@ -125,9 +121,12 @@ class Source:
     has_header: bool = False  # whether the file itself names its columns
     paths: Sequence[str] = ()  # into the columns that hold JSON, such as `data.text`
     stream: Stream | None = None  # None for a folder of documents
+    in_folder: bool = False  # whether it comes from a folder, a glob or a zip
+    class_name: str | None = None  # the file's or the sheet's name, where the request's `label_from` fits
     codec: Callable[[], str] | None = None  # Parquet's; ask only once rows have been read
     int96: bool = False
-    class_name: str | None = None  # the file's or the sheet's name, where the request's `label_from` fits
+    retyped: Sequence[str] = ()  # the Parquet columns whose types an output cannot keep
+    lost_types: Mapping[str, str] = field(default_factory=dict)  # by column, those that Arrow does not have
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
@@ -176,17 +175,13 @@ class Source:
         columns = [column_text(batch, name) for name in self.text_columns]
         if self.has_header or len(self.schema) > 1:
             columns = list(map(_without_nulls, columns))
-        return joined(columns, checked=self.request.options.encoding_errors == "strict")
+        texts = joined(columns)
+        return texts if self.request.options.encoding_errors == "strict" else repaired(texts)
 
 
 def _without_nulls(texts: pa.LargeStringArray) -> pa.LargeStringArray:
-    bounds, data = offsets(texts), np.frombuffer(contents(texts), np.uint8)
-    rows = np.flatnonzero(np.diff(bounds) == len(NULL))
-    rows = rows[(data[bounds[rows]] == ord(NULL[0])) & (data[bounds[rows] + 1] == ord(NULL[1]))]
-    if not len(rows):
-        return texts
-    every = np.arange(len(texts))
-    return widened(texts.take(from_numpy(every, ~np.isin(every, rows))))
+    nulls = pc.equal(texts, NULL)
+    return pc.if_else(nulls, "", texts) if nulls.true_count else texts
 
 
 def articles_of(
@@ -200,7 +195,12 @@ def articles_of(
     for at, article in zip(pages, map(extract_article, [rows[at] for at in pages]), strict=True):
         counts.update(pages=1, pages_without_article=int(not article))
         rows[at] = article or rows[at]
-    return widened(from_bytes(rows))
+    return pa.array(rows, pa.large_string())
+
+
+def without_article(counts: Counter[str]) -> str:
+    missed, pages = counts["pages_without_article"], counts["pages"]
+    return f"No article was found in {missed:,} of {pages:,} pages. All of their visible text was read."
 
 
 def empty_source(name: str, request: Request) -> Source:
@@ -219,84 +219,6 @@ def check_width(place: str, columns: int) -> None:
         raise InputError(f"{place}: more columns than the limit of {MAX_COLUMNS}. Keep those that you need.")
 
 
-def fold(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip().casefold()
-
-
-def find_column(names: Sequence[str], wanted: str) -> str | None:
-    """The column of that name; failing that, the first that differs only in case, width or spaces."""
-    folded = fold(wanted)
-    return wanted if wanted in names else next((name for name in names if fold(name) == folded), None)
-
-
-def find_text_columns(names: Sequence[str], wanted: Sequence[str], trained: Sequence[str]) -> tuple[str, ...]:
-    for choice in [wanted] if wanted else [trained, *([name] for name in TEXT_NAMES)]:
-        found = tuple(column for name in choice if (column := find_column(names, name)) is not None)
-        if found and len(found) == len(choice):
-            return found
-    return ()
-
-
-def find_label_column(names: Sequence[str], wanted: Sequence[str]) -> str | None:
-    """The first of the wanted columns that is there or, if none is wanted, of the usual ones."""
-    choices = wanted or LABEL_NAMES
-    return next((found for name in choices if (found := find_column(names, name)) is not None), None)
-
-
-def is_review_sheet(names: Sequence[str]) -> bool:
-    """Whether `review` wrote these columns. That is still so after an editor has deleted one of them."""
-    folded = set(map(fold, names))
-    return "suggested_label" in folded and ({"text", "label"} <= folded or {"file", "row"} <= folded)
-
-
-def column_names(schema: pa.Schema, paths: Sequence[str] = ()) -> list[str]:
-    """All that a flag may name: the columns, and then the paths into structs and into JSON."""
-    return [*schema.names, *(path for field in schema for path in _paths(field.name, field.type)), *paths]
-
-
-def _paths(prefix: str, kind: pa.DataType) -> Iterator[str]:
-    for at in range(kind.num_fields if not pa.types.is_map(kind) else 0):
-        path = f"{prefix}.{kind.field(at).name if pa.types.is_struct(kind) else 0}"
-        yield path
-        yield from _paths(path, kind.field(at).type)
-
-
-def choose_text_columns(
-    schema: pa.Schema,
-    wanted: Sequence[str],
-    trained: Sequence[str],
-    where: str = "The input",
-    paths: Sequence[str] = (),
-) -> tuple[str, ...]:
-    """Those asked for; else those that the model was trained on, if all are there; else a usual name."""
-    names = column_names(schema, paths)
-    chosen = find_text_columns(names, wanted, trained)
-    if not chosen:
-        absent = [repr(name) for name in wanted if find_column(names, name) is None]
-        raise missing_column(
-            where, f"column {absent[0]}" if absent else "text column", names, "--text-column"
-        )
-    for name in chosen:
-        if alike := [other for other in schema.names if other != name and fold(other) == fold(name)]:
-            log.warning("%s has both %r and %r. Repeat --text-column to read both.", where, name, alike[0])
-    return chosen
-
-
-def missing_column(where: str, what: str, names: Sequence[str], flag: str) -> InputError:
-    if {"data", "annotations"} <= set(names):
-        return InputError(
-            f"{where} has no {what}, and looks like Label Studio's full export. Export JSON-MIN or CSV, or "
-            "pass --text-column data.text --label-column annotations.0.result.0.value.choices."
-        )
-    shown = [repr(name[:30]) for name in names[:30]] + ["..."] * (len(names) > 30)
-    remedy = f"Name one with {flag}"
-    if any(name.isdigit() or (len(name) > 10 and not name.isascii()) for name in names):
-        remedy += ", or, if those are data and not a header, name the columns with --column-names"
-    elif len(names) == 1 and not names[0].replace("_", "").isalnum():
-        remedy += ", or, if that is several names, pass --separator"
-    return InputError(f"{where} has no {what}. Its columns are {', '.join(shown)}. {remedy}.")
-
-
 def grouped(
     rows: Iterable[tuple[int, T, int]], request: Request, columns: int = 1
 ) -> Iterator[tuple[np.ndarray, list[T]]]:
@@ -305,63 +227,17 @@ def grouped(
     for number, row, size in rows:
         numbers.append(number)
         group.append(row)
-        total += size
-        if total >= budget or len(group) >= request.batch_rows:
+        total += size + columns
+        if total >= budget:
             yield np.array(numbers), group
             numbers, group, total = [], [], 0
     if group:
         yield np.array(numbers), group
 
 
-def column_text(batch: pa.RecordBatch, name: str) -> pa.LargeStringArray:
-    """The text of a column, or of a path into one. A row that lacks the path is blank."""
-    names = batch.schema.names
-    top = name if name in names else max((one for one in names if name.startswith(f"{one}.")), key=len)
-    field, array = batch.schema.field(names.index(top)), batch.column(names.index(top))
-    if top == name:
-        return as_text(field, array)
-    values, path = to_python(array), name[len(top) + 1 :]
-    if marked(field, HOLDS_JSON):
-        values = [value and json.loads(value) for value in values]
-    found = [at_path(value, path) for value in values]
-    return widened(from_strings([v if v is None or isinstance(v, str) else to_json(v) for v in found]))
-
-
-def at_path(value: Any, path: str) -> Any:
-    if isinstance(value, list):
-        value = {str(at): item for at, item in enumerate(value)}
-    if not isinstance(value, dict):
-        return None
-    if path in value:
-        return value[path]
-    key = max((key for key in value if path.startswith(f"{key}.")), key=len, default=None)  # it may hold dots
-    return None if key is None else at_path(value[key], path[len(key) + 1 :])
-
-
-def is_valid(texts: pa.LargeStringArray) -> bool:
-    """Valid as a whole, with no row starting inside a character: faster than checking row by row."""
-    data, starts = contents(texts), offsets(texts)
-    firsts = np.frombuffer(data, np.uint8)[starts[starts < len(data)]]
-    return is_utf8(data) and not np.any(firsts & 0xC0 == 0x80)
-
-
-def join_text(batch: pa.RecordBatch, columns: Sequence[str], *, checked: bool = False) -> pa.LargeStringArray:
-    """The columns' text, joined by a space. Null counts as blank, and damaged bytes become U+FFFD."""
-    return joined([column_text(batch, name) for name in columns], checked=checked)
-
-
-def joined(columns: Sequence[pa.LargeStringArray], *, checked: bool) -> pa.LargeStringArray:
-    texts = columns[0]
-    if len(columns) > 1:
-        import pyarrow.compute as pc
-
-        texts = pc.binary_join_element_wise(*columns, text_scalar(" "))
-    if checked or is_valid(texts):
-        return texts
-    rows = texts.view(pa.large_binary()).to_pylist()
-    return widened(from_strings([row.decode(errors="replace") for row in rows]))
-
-
-def without_article(counts: Counter[str]) -> str:
-    missed, pages = counts["pages_without_article"], counts["pages"]
-    return f"No article was found in {missed:,} of {pages:,} pages. All of their visible text was read."
+def string_parts(
+    rows: Iterable[tuple[int, Sequence[str | None], int]], schema: pa.Schema, request: Request
+) -> Iterator[Part]:
+    """The same for rows that have a string for each column."""
+    for numbers, group in grouped(rows, request, len(schema)):
+        yield Part(pa.record_batch(list(zip(*group, strict=True)), schema), numbers)

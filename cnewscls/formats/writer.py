@@ -24,14 +24,13 @@ from cnewscls.formats.arrays import (
     contents,
     decoded,
     fewest_batches,
-    is_utf8,
     marked,
     to_json,
-    widened,
 )
 from cnewscls.formats.atomic import writing
 from cnewscls.formats.location import STREAM, named_compression, named_format
-from cnewscls.formats.source import Source, is_valid
+from cnewscls.formats.source import Source
+from cnewscls.formats.text_columns import repaired
 from cnewscls.settings.reading import OUTPUT_FORMATS
 
 GROUP_BYTES = 24 << 20
@@ -225,8 +224,7 @@ class DelimitedWriter(Writer):
 
     def _write_rows(self, columns: list[pa.LargeStringArray]) -> None:
         pieces = [piece for column in columns for piece in (self._cells(column), self.delimiter)]
-        data = contents(_concatenated(*pieces[:-1], self.line_end))
-        self.sink.write(data if is_utf8(data) else bytes(data).decode(errors="backslashreplace").encode())
+        self.sink.write(contents(repaired(_concatenated(*pieces[:-1], self.line_end), "backslashreplace")))
 
     def _cells(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
         if self.spreadsheet_safe and (formula := pc.match_substring_regex(texts, f"^{_FORMULA}")).true_count:
@@ -298,14 +296,11 @@ def _json(field: pa.Field, array: pa.Array) -> tuple[pa.LargeStringArray, str]:
     """The values as JSON, and the quote that goes around each, if they are strings."""
     kind = array.type
     if marked(field, HOLDS_JSON):
-        return widened(array), ""
+        return array.cast(pa.large_string()), ""
     if kind == pa.float64():
         numbers = [repr(x) if x is not None and math.isfinite(x) else "null" for x in array.to_pylist()]
         return pa.array(numbers, pa.large_string()), ""
-    texts = as_text(field, array)
-    if not is_valid(texts):
-        rows = texts.view(pa.large_binary()).to_pylist()
-        texts = pa.array([row.decode(errors="backslashreplace") for row in rows], pa.large_string())
+    texts = repaired(as_text(field, array), "backslashreplace")
     if pa.types.is_floating(kind):
         return pc.if_else(pc.is_in(texts, pa.array(["nan", "inf", "-inf"])), "null", texts), ""
     if kind.num_fields or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):

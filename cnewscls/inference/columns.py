@@ -79,10 +79,9 @@ def counted_columns(task: Task, options: ColumnOptions) -> tuple[str, ...]:
     return tuple(options.prefix + name for name in names)
 
 
-def parsed(
-    labels: pa.Array, confidences: pa.Array, statuses: pa.Array, task: Task, flat: bool
-) -> pa.RecordBatch:
+def parsed(columns: list[pa.Array], task: Task, flat: bool) -> pa.RecordBatch:
     """The counted columns, from the text of an output's cells. With `flat`, they were `flattened`."""
+    labels, confidences, statuses = columns
     if task.multi_label and flat:
         labels = pc.split_pattern(labels, task.separator)
     elif task.multi_label:

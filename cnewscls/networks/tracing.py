@@ -25,7 +25,9 @@ class _InFloat(nn.Module):
         return self.network(ids, lengths).float()
 
 
-def trace(network: nn.Module, precision: str, quantised: Sequence[str], opset: int = OPSET) -> onnx.ModelProto:
+def trace(
+    network: nn.Module, precision: str, quantised: Sequence[str], opset: int = OPSET
+) -> onnx.ModelProto:
     """Changes `network`. In int8, the operators named in `quantised` get 8-bit weights."""
     module = _InFloat(network.half() if precision == "fp16" else network).eval()
     example = (torch.ones((3, 5), dtype=torch.int32), torch.tensor([5, 4, 2], dtype=torch.int32))

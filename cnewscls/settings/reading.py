@@ -24,8 +24,6 @@ _TYPED = re.compile(r"\\(?:t|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-3][0-7]{2})")  #
 
 @dataclass(frozen=True)
 class ReadOptions(Settings):
-    ALWAYS_STORED = "format text_columns label_column sheet encoding encoding_errors class_list skip_bad_rows"
-
     format: str | None = setting(None, "The input's format, if its name misleads.", choices=INPUT_FORMATS)
     text_columns: tuple[str, ...] = setting(
         (), "The column with the text. Repeat it to join several.", flag="--text-column", metavar="NAME"
@@ -48,8 +46,8 @@ class ReadOptions(Settings):
     )
     dialect: str | None = setting(
         None,
-        "Read a table's quotes, escapes and nulls as this tool writes them.",
-        choices=("spark", "hive", "mysql"),
+        "How a table writes quotes, escapes and nulls. In a bare one, quotes are just text.",
+        choices=("quoted", "bare", "spark", "hive", "mysql"),
     )
     extract_article: bool = setting(
         False, "The texts are whole web pages: read only each one's title and article."
@@ -84,4 +82,4 @@ class ReadOptions(Settings):
 
     @property
     def describes_table(self) -> bool:
-        return bool(self.separator or self.column_names or self.dialect)
+        return bool(self.separator or self.column_names or self.dialect in ("spark", "hive", "mysql"))

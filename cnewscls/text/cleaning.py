@@ -181,7 +181,7 @@ def _fold(
 
 
 @inline
-def _folded(text: np.ndarray, at: int, folding: np.ndarray) -> tuple[np.int64, int]:
+def _folded(text: np.ndarray, at: int, folding: np.ndarray) -> tuple[np.int64 | int, int]:
     code, at = decode(text, at)
     target = np.int64(folding[np.uint64(code)]) if code < len(folding) else _KEEP
     return code if target == _KEEP else target, at

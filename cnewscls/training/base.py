@@ -13,7 +13,15 @@ FIXED = {
     *("arch", "cascade", "cell", "layers", "embedding_dim", "hidden_size", "projection", "multi_label"),
     *("clean", "segmenter", "split_unknown", "pkuseg_model", "user_dict", "ngram_bits", "ngram_lead"),
 }
-KEPT = ("max_chars", "tail_share", "max_tokens", "label_separator", "level_separator", "sublabel_column", "other")
+KEPT = (
+    "max_chars",
+    "tail_share",
+    "max_tokens",
+    "label_separator",
+    "level_separator",
+    "sublabel_column",
+    "other",
+)
 _DISGUISE = "<a path> "
 T = TypeVar("T")
 

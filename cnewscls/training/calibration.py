@@ -37,7 +37,9 @@ class Cascade:
     report: dict[str, float]
 
 
-def fit_mix(task: Task, stages: Sequence[np.ndarray], targets: np.ndarray, weights: np.ndarray | None = None) -> Mix:
+def fit_mix(
+    task: Task, stages: Sequence[np.ndarray], targets: np.ndarray, weights: np.ndarray | None = None
+) -> Mix:
     """The mix with the least log loss. The targets may be probabilities, and the rows have `weights`.
 
     As in Platt scaling they are softened by one row's worth, or a set with no errors would make every
@@ -55,7 +57,9 @@ def fit_mix(task: Task, stages: Sequence[np.ndarray], targets: np.ndarray, weigh
         logits = np.tensordot(values[:-1], scores, 1) + values[-1]
         if task.multi_label:
             spent = np.logaddexp(0, logits).sum(axis=1).clip(1e-300)
-            losses = spent + (0 if task.allows_none else np.log(-np.expm1(-spent))) - (soft * logits).sum(axis=1)
+            losses = (
+                spent + (0 if task.allows_none else np.log(-np.expm1(-spent))) - (soft * logits).sum(axis=1)
+            )
         else:
             losses = -(soft * log_softmax(logits, axis=1)).sum(axis=1)
         errors = (task.probabilities(logits) - soft) * shares[:, None]

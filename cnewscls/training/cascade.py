@@ -64,7 +64,9 @@ def _calibrate(job: Job, fitted: Fitted) -> Fitted:
     if splits.score_name == TRAINING_FIT and (logits := fitted.out_of_fold()) is not None:
         mix = fit_mix(job.task, [logits], job.targets[splits.rows])
     else:
-        mix = fit_mix(job.task, [logits_of(job, fitted, probe.rows)], probe.targets, probe.rows.facts["stands_for"])
+        mix = fit_mix(
+            job.task, [logits_of(job, fitted, probe.rows)], probe.targets, probe.rows.facts["stands_for"]
+        )
     fitted.spec = dataclasses.replace(fitted.spec, temperature=mix.temperature, offset=mix.offset)
     return fitted
 

@@ -17,6 +17,7 @@ from cnewscls.evaluation.metrics import gold_labels
 from cnewscls.formats.labelled import LabelRules, read_labelled
 from cnewscls.formats.reader import open_inputs
 from cnewscls.formats.sheets import text_key, without_cut_marker
+from cnewscls.formats.source import SharedFlags
 from cnewscls.settings.progress import Progress
 from cnewscls.settings.reading import ReadOptions
 from cnewscls.text.cleaning import MAX_TEXT_BYTES, Cleaner
@@ -163,6 +164,7 @@ class CorpusReader:
     max_chars: int
     labels: tuple[str, ...]  # those that are known before any row is read
     with_keys: bool
+    shared: SharedFlags | None = None
 
     def knowing(self, rows: Corpus) -> Self:
         """A later file may spell these rows' labels otherwise, as a spreadsheet does with `04000000`."""
@@ -195,7 +197,9 @@ class CorpusReader:
         def parts() -> Iterator[Corpus]:
             nonlocal seen, used
             for path in paths:
-                for source in open_inputs(path, self.options, labels=self.labels, trained_columns=columns):
+                for source in open_inputs(
+                    path, self.options, labels=self.labels, trained_columns=columns, shared=self.shared
+                ):
                     used = used or (source.text_columns if source.has_header else ())
                     for batch in source.batches():
                         seen += len(batch)
@@ -214,7 +218,12 @@ class CorpusReader:
     def _parts(self, path: str, columns: tuple[str, ...]) -> Iterator[Corpus]:
         blank = 0
         with read_labelled(
-            path, self.options, labels=self.labels, trained_columns=columns, rules=self.rules
+            path,
+            self.options,
+            labels=self.labels,
+            trained_columns=columns,
+            rules=self.rules,
+            shared=self.shared,
         ) as source:
             for batch in source.batches():
                 facts, texts = _sheet_facts(batch), batch["text"]

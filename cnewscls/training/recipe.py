@@ -10,7 +10,6 @@ from cnewscls.settings.training import TrainSettings
 from cnewscls.text.ngrams import table_width
 from cnewscls.training.corpus import Corpus
 
-SHORT_TEXT_BYTES = 200  # about 70 characters
 FEW_ROWS = 10_000  # under this many articles, each is shown nearly whole and the teacher counts for more
 ENCODER_CHARS, NETWORK_CHARS, TEXT_CHARS = 128, 800, 10_000
 MAX_TABLE_CELLS = 1 << 25
@@ -57,7 +56,7 @@ def most_validation_rows(settings: TrainSettings, sample: Corpus) -> int:
 
 
 def make_recipe(settings: TrainSettings, train: Corpus, labels: int) -> Recipe:
-    short, rows = bool(np.median(train.sizes) < SHORT_TEXT_BYTES), len(train)
+    short, rows = train.short, len(train)
     few_articles = not short and rows < FEW_ROWS
     # Articles score as well from a table that fits the processor's cache, which matters where it is served.
     bits = 18 if "ngram" in settings.stages and not short else 20

@@ -16,6 +16,7 @@ from cnewscls.evaluation import seen
 from cnewscls.evaluation.metrics import ACCURACY, measure
 from cnewscls.formats.classes import read_classes
 from cnewscls.formats.labelled import LabelRules
+from cnewscls.formats.source import SharedFlags
 from cnewscls.inference.scorer import calibrated
 from cnewscls.settings.fields import as_flags, default_model, reject_unknown
 from cnewscls.settings.progress import Progress, silent
@@ -58,7 +59,9 @@ def train(
             metrics = bundle.read_manifest(workspace.folder).metrics
         else:
             resume = resume and workspace.interrupted
-            metrics = _train(workspace, workspace.record["given"] | given if resume else given, resume, progress)
+            metrics = _train(
+                workspace, workspace.record["given"] | given if resume else given, resume, progress
+            )
         workspace.publish()
     return metrics
 
@@ -76,6 +79,8 @@ def _train(workspace: Workspace, given: dict[str, Any], resume: bool, progress: 
         columns = base.manifest.text_columns if base else ()
         splits = read_splits(settings, reader, columns, workspace.record)
         crawl = _read_crawl(settings, reader, splits, columns, progress)
+        if reader.shared:
+            reader.shared.check()
         # What an encoder is fine-tuned on depends on the kind of device.
         data = splits.fingerprint() + (f" {crawl.digests.sum()}" if crawl else "")
         data += f" {device.type}" if settings.arch == "encoder" else ""
@@ -134,7 +139,11 @@ def _check_early(settings: TrainSettings, base: BaseModel | None) -> Any:
 
 def _class_names(settings: TrainSettings) -> dict[str, str]:
     """The classes that the user has named, each with its meaning."""
-    names = {label: label for label in read_classes(settings.classes)} if settings.classes else settings.label_names
+    names = (
+        {label: label for label in read_classes(settings.classes)}
+        if settings.classes
+        else settings.label_names
+    )
     return names | {settings.other: settings.other} if names and settings.other else names
 
 
@@ -148,15 +157,46 @@ def _cleaner(settings: TrainSettings, base: BaseModel | None, workspace: Workspa
 
 
 def _reader(
-    settings: TrainSettings, reading: ReadOptions, names: dict[str, str], cleaner: Cleaner, base: BaseModel | None
+    settings: TrainSettings,
+    reading: ReadOptions,
+    names: dict[str, str],
+    cleaner: Cleaner,
+    base: BaseModel | None,
 ) -> CorpusReader:
-    known = tuple(dict.fromkeys([*(base.manifest.labels if base else ()), *names, *filter(None, [settings.other])]))
-    rules = LabelRules.of(settings, {spelling: label for label, name in names.items() for spelling in (name, label)})
-    return CorpusReader(reading, rules, cleaner, reading_limit(settings), known, bool(settings.corrections))
+    known = tuple(
+        dict.fromkeys([*(base.manifest.labels if base else ()), *names, *filter(None, [settings.other])])
+    )
+    rules = LabelRules.of(
+        settings, {spelling: label for label, name in names.items() for spelling in (name, label)}
+    )
+    several = (
+        len(
+            [
+                *settings.train,
+                *settings.corrections,
+                *settings.unlabelled,
+                *filter(None, [settings.val, settings.test]),
+            ]
+        )
+        > 1
+    )
+    return CorpusReader(
+        reading,
+        rules,
+        cleaner,
+        reading_limit(settings),
+        known,
+        bool(settings.corrections),
+        SharedFlags() if several else None,
+    )
 
 
 def _read_crawl(
-    settings: TrainSettings, reader: CorpusReader, splits: Splits, columns: tuple[str, ...], progress: Progress
+    settings: TrainSettings,
+    reader: CorpusReader,
+    splits: Splits,
+    columns: tuple[str, ...],
+    progress: Progress,
 ) -> Corpus | None:
     if not settings.unlabelled:
         return None

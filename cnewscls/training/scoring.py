@@ -47,8 +47,10 @@ def assemble(job: Job, model: Model, cleaner: Cleaner, unseen: Corpus | None) ->
 
     def measured(split: str, rows: Corpus, probabilities: np.ndarray) -> dict[str, Any]:
         name, weights = score_name(rows), rows.facts["stands_for"]
-        found = measure(rows.labels, probabilities, manifest.task, None if (weights == 1).all() else weights, name)
-        logger.info("%s %s: %.4f on %d rows.", split.capitalize(), name.replace("_", " "), found[name], len(rows))
+        found = measure(rows.labels, probabilities, manifest.task, weights=weights, score_name=name)
+        logger.info(
+            "%s %s: %.4f on %d rows.", split.capitalize(), name.replace("_", " "), found[name], len(rows)
+        )
         return {split: found}
 
     probabilities, usual_rates = score(splits.val)

@@ -145,7 +145,9 @@ def _count_documents(
 
 
 @kernel
-def _to_importances(table: np.ndarray, first: int, classes: int, rows: int, use_idf: bool, rare: float) -> None:
+def _to_importances(
+    table: np.ndarray, first: int, classes: int, rows: int, use_idf: bool, rare: float
+) -> None:
     """From each bucket's documents by class, in the columns from `first` on, which are then zeroed.
 
     An importance is how far below even the classes' entropy is, so an n-gram that all classes use counts for

@@ -87,7 +87,9 @@ class Encoder:
 
     def read(self, corpus: Corpus) -> Evidence:
         encoder, texts = self.encoder, corpus.texts
-        labelled, crawl = (np.flatnonzero(is_crawl == (corpus.origins == Origin.TEACHER)) for is_crawl in (0, 1))
+        labelled, crawl = (
+            np.flatnonzero(is_crawl == (corpus.origins == Origin.TEACHER)) for is_crawl in (0, 1)
+        )
         labelled = labelled[np.argsort(corpus.digests[labelled])]
         own = encoder.within(texts, labelled, max(self.tokens, RANDOM_TOKENS) // 2)
         random = encoder.within(texts, crawl, self.tokens)

@@ -27,7 +27,17 @@ WRITTEN = (*RECORDS, FOLDING, *(name for spec in bundle.STAGES.values() for name
 FOLDERS = (f"{bundle.TRAINING}/tensorboard", bundle.TRAINING, bundle.SEGMENTER, bundle.SERVING, ".")
 KEPT_ROWS = ("validation", "rehearsal")
 # These modules tell of the training itself. Messages from elsewhere, and warnings, may name a file or a text.
-SHAREABLE = {"checks", "splits", "rehearsal", "teaching", "prompting", "devices", "cascade", "loop", "scoring"}
+SHAREABLE = {
+    "checks",
+    "splits",
+    "rehearsal",
+    "teaching",
+    "prompting",
+    "devices",
+    "cascade",
+    "loop",
+    "scoring",
+}
 SHAREABLE |= {"ngram", "network", "encoder"}
 
 
@@ -136,7 +146,8 @@ class Workspace:
             for path in [self.folder / LOG] + [self.private / "train.log"] * private:
                 handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
                 handler.setFormatter(_LogFormat("%(asctime)s %(message)s"))
-                handler.addFilter(lambda record, own=path.parent == self.private: own or _shareable(record))
+                if path.parent != self.private:
+                    handler.addFilter(_shareable)
                 for record in earlier:
                     handler.handle(record)
                 stack.enter_context(attached(handler))
@@ -175,7 +186,9 @@ class Workspace:
         stale = _listed(self._replaced) - _listed(self.model / bundle.MANIFEST)
         _delete(self.model / name for name in stale)
         manifest = bundle.read_manifest(self.model)
-        _delete(set(self._kept_rows()) - {bundle.private_rows(self.model, manifest, kind) for kind in KEPT_ROWS})
+        _delete(
+            set(self._kept_rows()) - {bundle.private_rows(self.model, manifest, kind) for kind in KEPT_ROWS}
+        )
         self._clear(self._replaced.name, self._run.name)
         _prune(self.model, FOLDERS[:-1])
 

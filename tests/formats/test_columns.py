@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 
 from cnewscls.errors import InputError
-from cnewscls.formats.source import choose_text_columns, join_text
+from cnewscls.formats.text_columns import choose_text_columns, join_text
 
 SCHEMA = pa.schema(dict.fromkeys(["Title ", "body", "正文", "CONTENT"], pa.string()))
 

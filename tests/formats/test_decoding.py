@@ -144,5 +144,5 @@ def test_a_line_of_100_mb_is_read(save):
 
 def test_an_endless_line_is_refused_at_the_limit(save, read):
     endless = PACKERS["zst"](b"b" * 2**24) * 4096
-    with pytest.raises(InputError, match="line 2: longer than the limit of 256 MiB"):
+    with pytest.raises(InputError, match="line 2: longer than the limit of 128,000,000 characters"):
         read(save("a.txt.zst", PACKERS["zst"](b"a\n") + endless))

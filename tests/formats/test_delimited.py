@@ -52,11 +52,34 @@ def test_odd_characters_outside_quotes_split_no_row(save, read, other):
 
 @pytest.mark.parametrize(
     "texts",
-    [['"开头', "中间", '结尾"'], ['"引语"之后', "二"], ['"不闭合', "二", "三"], ['他说"好"', '5" 屏']],
+    [
+        ['"开头', "中间", '结尾"', '说"好'],
+        ['"整句引语"', "二"],
+        ['"引语"之后', "二"],
+        ['"不闭合', "二", "三"],
+        ['他说"好"', '5" 屏'],
+    ],
 )
 def test_stray_quotes_in_a_tsv_are_text(save, read, texts):
     path = save("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
     assert [row["text"] for row in read(path)] == texts
+
+
+def test_two_quotes_that_may_or_may_not_join_rows_need_the_flag(save, read):
+    path = save("a.tsv", 'id\ttext\n1\t"开头\n2\t结尾"\n')
+    with pytest.raises(InputError, match=r"--dialect quoted .* --dialect bare"):
+        read(path)
+    assert [row["text"] for row in read(path, dialect="bare")] == ['"开头', '结尾"']
+    assert [row["text"] for row in read(path, dialect="quoted")] == ["开头\n2\t结尾"]
+
+
+def test_a_short_row_is_kept_if_its_text_is_there(save, read):
+    assert read(save("a.csv", "text,label\n一,体育\n二\n"))[1] == {"text": "二", "label": None}
+
+
+def test_a_quote_that_runs_over_other_rows_is_never_skipped(save, read):
+    with pytest.raises(InputError, match="line 2: a quote is opened"):
+        read(save("a.csv", 'id,text\n3,"一\n4,四\n'), skip_bad_rows=True)
 
 
 def test_a_single_column_keeps_its_commas_and_its_quoted_empty_row(save, read):
@@ -64,11 +87,11 @@ def test_a_single_column_keeps_its_commas_and_its_quoted_empty_row(save, read):
 
 
 @pytest.mark.parametrize(
-    ("bad", "cause"), [("3,一,二", "this row 3"), ("3", "this row 1"), ('3,"一', "quote is opened")]
+    ("bad", "cause"), [("3,一,二", "this row 3"), ("3", "this row 1"), ('3,"一"二', "quote is opened")]
 )
 def test_a_bad_row_names_its_line_or_is_skipped_aloud(save, read, caplog, bad, cause):
     path = save("a.csv", f'id,text\n1,"两\n行"\n\n{bad}\n4,四\n')
-    with pytest.raises(InputError, match=rf"a.csv, line 5: .*{cause}.*Fix the row"):
+    with pytest.raises(InputError, match=rf"a.csv, line 5: .*{cause}.*[Ff]ix the row"):
         read(path)
     assert [row["id"] for row in read(path, skip_bad_rows=True)] == ["1", "4"]
     assert "a.csv, line 5" in caplog.text

@@ -71,3 +71,8 @@ def test_the_missing_extra_is_named(workbook, read, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
     with pytest.raises(InputError, match=r"extra `excel`.*pip install python-calamine"):
         read(workbook(news=TABLE))
+
+
+def test_with_no_text_column_anywhere_the_fullest_sheet_s_columns_are_listed(workbook, read):
+    with pytest.raises(InputError, match=r"'文章标题', '文章内容'.*--text-column"):
+        read(workbook(notes=[["采集于三月"]], news=[["文章标题", "文章内容"], ["一", "二"]]))

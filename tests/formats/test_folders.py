@@ -1,6 +1,9 @@
 import json
 import logging
+import os
+import struct
 import zipfile
+import zlib
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +13,6 @@ from pyarrow import fs
 from cnewscls.errors import InputError
 from cnewscls.formats import folders, streams
 from cnewscls.formats.labelled import read_labelled
-from cnewscls.formats.reader import data_files
 from cnewscls.settings.reading import ReadOptions
 
 PAIRS = [("体育", "主队夺冠\n球迷庆祝"), ("财经", "央行降息")]
@@ -24,18 +26,15 @@ def zip_of(path, members):
     return path
 
 
-def test_one_document_a_file_gives_one_table_from_a_folder_or_a_zip(save, read, tmp_path, caplog):
+def test_one_document_a_file_gives_one_table_from_a_folder_or_a_zip(save, read, tmp_path):
     documents = {f"{at}.txt": text for at, (_, text) in enumerate(PAIRS * 2)}
     for name, text in documents.items():
         save(f"in/{name}", text)
     rows = [{"file": name, "text": text} for name, text in documents.items()]
     assert read(tmp_path / "in", format="documents") == rows
     assert read(zip_of(tmp_path / "a.zip", documents), format="documents") == rows
-    with caplog.at_level(logging.INFO):
-        data_files(str(tmp_path / "in"), ReadOptions())
-    assert "--format documents" in caplog.text
-    save("in/photo.txt", b"\x89PNG\r\n")
-    with pytest.raises(InputError, match=r"photo\.txt is an image"):
+    save("in/photo.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\x01\xff\0\0\0\x90\x08\x06\0\0")
+    with pytest.raises(InputError, match=r"photo\.txt holds binary data"):
         read(tmp_path / "in", format="documents", encoding_errors="replace")
 
 
@@ -46,6 +45,30 @@ def test_a_zip_of_class_folders_is_read_within_its_limits(pairs, tmp_path, monke
         with monkeypatch.context() as patch, pytest.raises(InputError, match="past a zip's limits"):
             patch.setattr(folders, limit, 1)
             pairs(path)
+
+
+def test_a_zip_s_chinese_names_and_names_that_lead_upwards_are_read(pairs, tmp_path):
+    class AsWinRarStoresIt(zipfile.ZipInfo):
+        def _encodeFilenameFlags(self):
+            return self.filename.encode("gbk"), self.flag_bits
+
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for label, text in PAIRS:
+            member = AsWinRarStoresIt(name := f"../{label}/新闻.txt")
+            field = struct.pack("<BL", 1, zlib.crc32(name.encode("gbk"))) + name.encode()
+            member.extra = struct.pack("<HH", 0x7075, len(field)) + field
+            archive.writestr(member, text)
+    assert pairs(tmp_path / "a.zip") == PAIRS
+
+
+def test_only_a_describing_file_s_whole_name_skips_it_and_the_rest_are_counted(save, tmp_path):
+    data = ["changelog_2024.csv", "license.csv", "license_plate_news.txt", "readme-news.jsonl", "state.json"]
+    systems = ["a.txt:Zone.Identifier", "a.txt\uf03aZone.Identifier", "._a.csv", "~$a.xlsx", "Thumbs.db"]
+    for name in [*data, *systems, "LICENSE", "README_zh.txt", "_SUCCESS", "_b.csv", ".c.parquet"]:
+        save(name, "")
+    os.mkfifo(tmp_path / "pipe.csv")
+    folder = folders.Folder.at(str(tmp_path), ReadOptions())
+    assert (folder.files, folder.left_out) == (data, [".c.parquet", "_b.csv", "pipe.csv"])
 
 
 def test_splits_are_no_classes(save, pairs, tmp_path):

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import cnewscls
 from cnewscls.errors import InputError
 
 DRIFTING = [
@@ -44,3 +45,13 @@ def test_half_an_emoji_is_damage(save, read):
     with pytest.raises(InputError, match=r"line 2: .*--encoding-errors replace"):
         read(path)
     assert read(path, encoding_errors="replace")[1] == {"text": "二?"}
+
+
+def test_whole_numbers_beside_fractions_are_copied_as_they_are_and_a_nested_nan_is_null(
+    model_of, save, tmp_path
+):
+    path = save("a.jsonl", '{"text": "一", "n": 1, "more": [NaN]}\n{"text": "二", "n": 1.5, "more": [2]}\n')
+    for name in ("out.jsonl", "out.parquet"):
+        cnewscls.classify(path, tmp_path / name, model=model_of("ngram"))
+    assert (tmp_path / "out.jsonl").read_text("utf-8").startswith('{"text": "一", "n": 1, "more": [null],')
+    assert pq.read_table(tmp_path / "out.parquet")["n"].to_pylist() == [1.0, 1.5]

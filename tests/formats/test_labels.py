@@ -145,7 +145,6 @@ def test_a_sheet_gives_its_filled_rows_whatever_columns_are_asked_for(sheet, rul
         ([["文", "体育", None]], SHEET, "no row has a label yet"),
         ([["文", "体育"]], SHEET[:-1], "`label` column was deleted"),
         ([["体育", "体育"]], SHEET[:2] + SHEET[3:], "`text` column was deleted"),
-        ([["文", "体育", "体育"], ["文", "体育", "#N/A"]], SHEET, " 3: .*error value, #N/A"),
     ],
 )
 def test_a_bad_sheet_gets_its_own_error(sheet, pairs, rows, header, message):
@@ -306,3 +305,12 @@ def test_a_class_list_is_for_numbers_and_an_editor_may_type_a_new_class(save, sh
     for cells, names in ((["其他"], ["其他"]), ([0, 1, "其他"], ["体育", "财经", "其他"])):
         found = pairs(sheet([["文", "体育", cell] for cell in cells]), class_list=listed)
         assert [label for label, _ in found] == names
+
+
+def test_a_formula_s_error_value_is_never_a_class(sheet, pairs):
+    path = sheet([["文", "体育", "体育"], ["字", "体育", "#N/A"]])
+    if str(path).endswith(".xlsx"):  # a workbook's reader gives an empty cell, so the row is not filled in
+        assert pairs(path) == [("体育", "文")]
+    else:
+        with pytest.raises(InputError, match=r" 3: .*error value, #N/A"):
+            pairs(path)

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from cnewscls.errors import InputError
-from cnewscls.formats import columnar
 from cnewscls.formats.jsonl import MAX_DEPTH
 from cnewscls.formats.reader import open_input
 from cnewscls.settings.reading import ReadOptions
@@ -57,7 +56,7 @@ def test_hostile_shapes_fit_under_a_cap_on_time_and_memory(save):
         save(
             "more keys.jsonl", "".join(f'{{"k{n}": 1}}\n' for n in range(99_000))
         ): "more columns than the limit",
-        save("reopened.csv", "id,text\n" + 'a","b\n' * 20_000): "20000",
+        save("reopened.csv", "id,text\n" + 'a","b\n' * 20_000): "a quote is opened",
     }
     done = subprocess.run([sys.executable, "-c", CAPPED, *cases], capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr
@@ -93,9 +92,7 @@ def test_dictionaries_that_cannot_be_joined_keep_their_rows(tmp_path, read):
     assert read(tmp_path / "a.parquet") == [row for group in groups for row in group.to_pylist()]
 
 
-def test_row_groups_read_side_by_side_keep_their_order_and_flat_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(columnar, "usable_cores", lambda: 8)
-    monkeypatch.setattr(columnar, "AHEAD_BYTES", 1 << 20)
+def test_row_groups_are_read_in_order_and_in_flat_memory(tmp_path):
     table = pa.table({"id": range(30_000), "text": [f"{n:09}" * 200 for n in range(30_000)]})
     pq.write_table(
         table, tmp_path / "a.parquet", row_group_size=4000, use_dictionary=False, write_batch_size=64
@@ -111,8 +108,8 @@ def test_row_groups_read_side_by_side_keep_their_order_and_flat_memory(tmp_path,
 
 
 def test_a_json_array_on_one_line_is_streamed(save, monkeypatch):
-    monkeypatch.setattr("cnewscls.formats.streams.MAX_LINE_BYTES", 2 << 20)
-    monkeypatch.setattr("cnewscls.formats.jsonl.MAX_LINE_BYTES", 2 << 20)
+    monkeypatch.setattr("cnewscls.formats.streams.MAX_CHARS", 2 << 20)
+    monkeypatch.setattr("cnewscls.formats.jsonl.MAX_CHARS", 2 << 20)
     assert sum(batch_sizes(save("a.json", json.dumps([{"text": "文" * 200}] * 5000)))) == 5000
     with pytest.raises(InputError, match="item 2: longer than the limit"):
         batch_sizes(save("a.json", json.dumps([{"text": "文"}, {"text": "a" * 9_000_000}])))

@@ -48,8 +48,10 @@ def test_a_line_without_a_label_stays_a_row(save, read):
 
 
 def test_a_spreadsheet_s_quotes_come_off_and_a_quotation_s_stay(save, read):
-    rows = read(save("a.txt", '体育\t"他说""好"""\n体育\t"好"\n体育\t"好""也好\n"没有""标签"\n'), LABELS)
-    assert [row["text"] for row in rows] == ['他说"好"', '"好"', '"好""也好', '"没有""标签"']
+    saved = read(save("a.txt", '体育\t"他说""好"""\n体育\t"好,好"\n'), LABELS)
+    assert [row["text"] for row in saved] == ['他说"好"', "好,好"]
+    bare = read(save("a.txt", '体育\t"好"\n体育\t"好""也好\n"没有""标签"\n'), LABELS)
+    assert [row["text"] for row in bare] == ['"好"', '"好""也好', '"没有""标签"']
 
 
 def test_a_spreadsheet_s_quotes_come_off_before_an_empty_third_column(save, pairs):
@@ -57,7 +59,7 @@ def test_a_spreadsheet_s_quotes_come_off_before_an_empty_third_column(save, pair
 
 
 def test_a_tab_at_each_line_s_end_is_not_the_one_before_a_label(save, pairs):
-    assert pairs(save("a.txt", "体育\t主队夺冠\t\n财经\t央行降息\t\n"))[0] == ("体育", "主队夺冠\t")
+    assert pairs(save("a.txt", "体育\t主队夺冠\t\n财经\t央行降息\t\n"))[0] == ("体育", "主队夺冠")
 
 
 def test_other_labels_are_text_until_the_flag_says_otherwise(save, read, caplog):

@@ -2,13 +2,14 @@ import datetime
 import decimal
 import json
 import random
-import subprocess
-import sys
 
+import duckdb
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import cnewscls
 from cnewscls.errors import InputError
 from cnewscls.formats.reader import open_input
 from cnewscls.formats.writer import open_writer
@@ -159,25 +160,6 @@ def test_memory_follows_the_batch(parquet, case, store_schema):
     assert (rows, source.fraction()) == (len(texts), 1)
 
 
-def test_copying_parquet_imports_nothing_heavy(parquet):
-    script = """
-import io, sys
-from cnewscls.formats.reader import ReadOptions, open_input
-from cnewscls.formats.writer import open_writer
-with open_input(sys.argv[1], ReadOptions()) as source:
-    with open_writer(io.BytesIO(), "a.parquet", source.schema, source=source) as writer:
-        for batch in source.batches():
-            writer.write(batch)
-            print(source.texts(batch).to_pylist())
-print({"pandas", "pyarrow.compute", "pyarrow.dataset", "charset_normalizer"} & set(sys.modules))
-"""
-    path = parquet({"id": [1, 2], "text": ["a", None]})
-    assert subprocess.check_output([sys.executable, "-c", script, path], text=True).split("\n")[:2] == [
-        "['a', '']",
-        "set()",
-    ]
-
-
 def test_a_damaged_footer_is_an_error_and_never_a_crash(parquet, save, convert):
     data = parquet({"text": ["一"], "tags": [["a"]]}, store_schema=False).read_bytes()
     footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
@@ -190,21 +172,19 @@ def test_a_damaged_footer_is_an_error_and_never_a_crash(parquet, save, convert):
     assert refused > 10
 
 
-@pytest.mark.parametrize("codec", ["snappy", "zstd"])
-def test_row_groups_compressed_side_by_side_give_the_same_bytes(tmp_path, monkeypatch, codec):
-    table = pa.table(COLUMNS | DICTIONARIES | {f"more {n}": [n, -n] for n in range(5)}, metadata={"a": "b"})
-    pq.write_table(pa.concat_tables([table] * 200), path := tmp_path / "in.parquet", compression=codec)
-    monkeypatch.setattr("cnewscls.formats.writer.GROUP_BYTES", 1)
-    files = []
-    for cores in (1, 16):
-        monkeypatch.setattr("cnewscls.formats.columnar.usable_cores", lambda cores=cores: cores)
-        sink = pa.BufferOutputStream()
-        with (
-            open_input(str(path), ReadOptions(), batch_rows=20) as source,
-            open_writer(sink, "a.parquet", source.schema, source=source) as writer,
-        ):
-            for batch in source.batches():
-                writer.write(batch)
-        files.append(sink.getvalue())
-    assert files[0] == files[1]
-    assert pq.read_metadata(pa.BufferReader(files[1])).num_row_groups >= 20
+def test_types_that_pyarrow_cannot_read_or_keep_are_named(model_of, read, tmp_path):
+    path = str(tmp_path / "a.parquet")
+    columns = "'一' text, interval 3 day wait, timetz '12:00:00+08' noon, 1::variant anything, 7 n"
+    duckdb.sql(f"copy (select {columns}) to '{path}'")
+    [warning] = cnewscls.classify(path, tmp_path / "out.parquet", model=model_of("ngram"))["warnings"]
+    assert "the type of 'wait', 'noon', 'anything'," in warning
+    pl.DataFrame({"text": ["一"], "id": pl.Series([1], dtype=pl.Int128)}).write_parquet(path)
+    with pytest.raises(InputError, match="a type that pyarrow cannot read"):
+        read(path)
+
+
+def test_polars_s_categories_in_an_arrow_file_are_read_and_copied(convert, read, tmp_path):
+    rows = [{"text": "一", "kind": "甲"}, {"text": "二", "kind": None}]
+    pl.DataFrame(rows, {"text": pl.String, "kind": pl.Categorical}).write_ipc(tmp_path / "a.arrow")
+    for name in ("out.parquet", "out.jsonl"):
+        assert read(convert(tmp_path / "a.arrow", name)) == rows

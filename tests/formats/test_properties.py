@@ -1,4 +1,4 @@
-"""The parsers that the project wrote, and pyarrow's where it stands in for them, on seeded random input."""
+"""The readers, on seeded random input."""
 
 import csv
 import io
@@ -8,36 +8,19 @@ import random
 import pytest
 
 from cnewscls.errors import InputError
-from cnewscls.formats import jsonl, streams, tables
+from cnewscls.formats import streams
 from cnewscls.formats.reader import open_input
 from cnewscls.settings.reading import ReadOptions
 
 PLAIN = ["体", "育", "a", "007", "NA", " "]
 ODD = [*'",\t|\n\r\\\0\x1a\u2028\ufeff\u3000', '""', "\r\n", "\\N", "_!_", "text"]
-VALUES = [
-    *[
-        '"文"',
-        '""',
-        '"2024-01-02"',
-        '"\\u4f53\\n\\""',
-        '"\\ud83d\\ude00"',
-        '"\\udc00"',
-        '"\\u0000"',
-        '"null"',
-        '"\t"',
-    ],
-    *["1", "-0", "1.0", "1e3", "0.1", "1e400", "NaN", "Inf", "01", "true", "null", "[1]", '{"b": {}}'],
-    *map(str, [2**53, 2**53 + 1, 2**63 - 1, 2**63, -(2**63), 2**70]),
-]
 
 
 @pytest.fixture(autouse=True)
 def tiny_blocks(monkeypatch):
     """So that short files have many blocks, which end anywhere."""
     monkeypatch.setattr(streams, "HEAD_BYTES", 60)
-    monkeypatch.setattr(tables, "HEADER_ROWS", 2)
-    chunks = streams.Stream.chunks
-    monkeypatch.setattr(streams.Stream, "chunks", lambda stream, size: chunks(stream, 70))
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 70)
 
 
 def outcome(path, **options):
@@ -61,63 +44,17 @@ def rows_of(path, **options):
     return [row for _, row in outcome(path, **options)[1]]
 
 
-def with_and_without_pyarrow(monkeypatch, module, path, **options):
-    """Both outcomes, and the number of blocks that pyarrow read."""
-    quick, parts = module._read_with_pyarrow, []
-    with monkeypatch.context() as patch:
-        patch.setattr(module, "_read_with_pyarrow", lambda *block: parts.append(quick(*block)) or parts[-1])
-        fast = outcome(path, **options)
-        patch.setattr(module, "_read_with_pyarrow", lambda *block: None)
-        return fast, outcome(path, **options), sum(map(bool, parts))
-
-
 def cell(rng, odd):
     return "".join(rng.choice(ODD if rng.random() < odd else PLAIN) for _ in range(rng.randrange(5)))
 
 
-@pytest.mark.parametrize(
-    ("separator", "dialect"),
-    [(",", None), ("\t", None), ("_!_", None), ("\x01", "hive"), (",", "spark"), ("\t", "mysql")],
-)
-def test_pyarrow_gives_the_splitter_s_rows(save, monkeypatch, separator, dialect):
-    used = 0
-    for seed in range(30):
-        rng = random.Random(seed)
-        width, odd, end = rng.choice([1, 2, 3]), rng.choice([0.02, 0.2]), rng.choice(["\n", "\r\n"])
-        rows = [["text", "b", "c"][:width]]
-        for _ in range(25):
-            cells = [cell(rng, odd) for _ in range(width)]
-            rows.append(['"' + one.replace('"', '""') + '"' if rng.random() < 0.2 else one for one in cells])
-        path = save("a.txt", "".join(separator.join(cells) + end for cells in rows))
-        options = {"separator": separator, "dialect": dialect, "skip_bad_rows": True}
-        fast, plain, blocks = with_and_without_pyarrow(monkeypatch, tables, path, **options)
-        assert fast == plain, seed
-        used += blocks
-    assert used > 20
+def python(**dialect):
+    def write(cells):
+        buffer = io.StringIO()
+        csv.writer(buffer, **dialect).writerow(cells)
+        return buffer.getvalue()
 
-
-def test_pyarrow_gives_the_json_module_s_rows(save, monkeypatch):
-    used = 0
-    for seed in range(50):
-        rng = random.Random(seed)
-        usual = {"text": '"文"', "a": rng.choice(['"x"', "1", "0.5", "true", "null"])}
-        lines = []
-        for _ in range(16):
-            keys = [*usual] if rng.random() < 0.9 else rng.choices([*usual, "late"], k=rng.randrange(3))
-            values = [rng.choice(VALUES) if rng.random() < 0.04 else usual.get(key, "2") for key in keys]
-            line = "{" + ", ".join(f'"{key}": {value}' for key, value in zip(keys, values, strict=True)) + "}"
-            lines.append(line + (rng.choice(["", line, "\r", " ", "\n", "}"]) if rng.random() < 0.05 else ""))
-        path = save("a.jsonl", "\n".join(lines))
-        fast, plain, blocks = with_and_without_pyarrow(monkeypatch, jsonl, path, skip_bad_rows=True)
-        assert repr(fast).replace("-0.0", "0.0") == repr(plain), seed
-        used += blocks
-    assert used > 200
-
-
-def excel(cells):
-    buffer = io.StringIO()
-    csv.writer(buffer).writerow(cells)
-    return buffer.getvalue()
+    return write
 
 
 def spark(cells):
@@ -132,14 +69,39 @@ def mysql(cells):
     return "\t".join(one.translate(escapes) for one in cells) + "\n"
 
 
-@pytest.mark.parametrize(("write", "dialect"), [(excel, None), (spark, "spark"), (mysql, "mysql")])
-def test_what_a_tool_writes_is_read_back(save, write, dialect):
-    for seed in range(60):
+WRITERS = {
+    "commas.csv": (python(), None),
+    "all quoted.csv": (python(quoting=csv.QUOTE_ALL), None),
+    "tabs.tsv": (python(delimiter="\t"), None),
+    "all quoted.tsv": (python(delimiter="\t", quoting=csv.QUOTE_ALL), None),
+    "spark.csv": (spark, "spark"),
+    "mysql.txt": (mysql, "mysql"),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_what_a_tool_writes_is_read_back(save, name):
+    write, dialect = WRITERS[name]
+    for seed in range(200):
         rng = random.Random(seed)
         rows = [["7", cell(rng, 0.5), cell(rng, 0.5)] for _ in range(12)]
-        rows = [row for row in rows if "\\N" not in row]
-        path = save("a.csv", "".join(map(write, [["id", "text", "note"], *rows])))
+        rows = [row for row in rows if not dialect or "\\N" not in row]
+        path = save(name, "".join(map(write, [["id", "text", "note"], *rows])))
         assert [list(row.values()) for row in rows_of(path, dialect=dialect)] == rows, seed
+
+
+def test_a_bare_tsv_comes_back_cell_for_cell_or_is_refused_and_never_joined(save, monkeypatch):
+    monkeypatch.setattr(streams, "HEAD_BYTES", 1000)
+    refused = 0
+    for seed in range(300):
+        rng = random.Random(seed)
+        rows = [
+            [str(at), "".join(rng.choices(["体育", "育", '"', " 好"], [4, 4, 1, 1], k=4))] for at in range(20)
+        ]
+        path = save("a.tsv", "".join(f"{key}\t{text}\n" for key, text in [["id", "text"], *rows]))
+        refused += (flag := "--dialect bare" in outcome(path))
+        assert [list(row.values()) for row in rows_of(path, dialect="bare" if flag else None)] == rows, seed
+    assert refused < 10
 
 
 def test_an_array_gives_the_rows_of_its_json_lines_and_a_cut_one_is_refused(save):

@@ -3,7 +3,6 @@
 import random
 
 import numpy as np
-import pytest
 
 import cnewscls
 from cnewscls import bundle

@@ -15,8 +15,8 @@ import cnewscls
 from cnewscls import bundle
 from cnewscls.errors import DeviceError, InputError, ModelError, UsageError
 from cnewscls.settings.training import TrainSettings, read_config
-from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.text.cleaning import Cleaner
+from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.text.vocabulary import Vocabulary
 from cnewscls.training.batches import Batches
 from cnewscls.training.embeddings import read_vectors
@@ -185,7 +185,9 @@ def test_vectors_start_the_embeddings_and_their_coverage_is_told(train_tiny, tmp
 @pytest.mark.parametrize("pack", [bytes, bz2.compress, lzma.compress])
 def test_vectors_are_read_however_they_were_saved(tmp_path, encoding, pack):
     (tmp_path / "vectors").write_bytes(pack("2 2\n足球 1 -1\n股票 -1 1\n".encode(encoding)))
-    ids, vectors = read_vectors(str(tmp_path / "vectors"), Vocabulary.of(["股票", "足球"]), Cleaner.create(True))
+    ids, vectors = read_vectors(
+        str(tmp_path / "vectors"), Vocabulary.of(["股票", "足球"]), Cleaner.create(True)
+    )
     assert ids.tolist() == [3, 2]
     assert np.sign(vectors).tolist() == [[1, -1], [-1, 1]]
 

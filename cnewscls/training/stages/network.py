@@ -9,7 +9,7 @@ import torch
 
 from cnewscls import bundle
 from cnewscls.errors import UsageError
-from cnewscls.formats.words import read_user_words
+from cnewscls.formats.user_dictionary import read_user_words
 from cnewscls.inference.scorer import calibrated
 from cnewscls.inference.stages.network import NetworkStage, load_tokenizer
 from cnewscls.networks import tracing
