@@ -1,6 +1,7 @@
 """`cnewscls train`."""
 
 import shlex
+from pathlib import Path
 from typing import Any
 
 import click
@@ -52,6 +53,7 @@ def command(model: str, config: str | None, resume: bool, overwrite: bool, **val
                      --encoder google-bert/bert-base-chinese
       cnewscls train --labels 体育,财经,科技 --unlabelled crawl/
     """
+    from cnewscls.bundle import private_folder
     from cnewscls.cli.tables import print_metrics, print_unlabelled
     from cnewscls.training.run import train
 
@@ -67,11 +69,13 @@ def command(model: str, config: str | None, resume: bool, overwrite: bool, **val
         rows, crawl = metrics["unlabelled"]["rows"], (*values["unlabelled"], "CRAWL")[0]
         click.echo(f"Each class's share of {rows:,} texts of the crawl, with typical examples:")
         print_unlabelled(metrics["unlabelled"])
-        click.echo("\nNo row has a label, so the accuracy is unknown, and the confidences are too high.")
+        click.echo("\nThere are no labelled rows to test it on, so its accuracy is unknown.")
         review = printable(
             shlex.join(["cnewscls", "review", without_secrets(crawl), "check.xlsx", "--model", model])
         )
         steps = f"\nThen, to measure its accuracy, label a sample: {review}"
+    if (private := private_folder(Path(model))).exists():
+        click.echo(f"Keep {printable(str(private))} to yourself: it holds some of your texts.", err=True)
     click.echo(
         f"The model is in {printable(model)}. Next: cnewscls export-onnx --model {folder}{steps}", err=True
     )

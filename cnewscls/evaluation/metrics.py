@@ -45,11 +45,11 @@ class Answers:
         """`probabilities` holds a row of NaN for each text that was not scored."""
         unknown = tuple(sorted({name for names in set(gold) for name in names}.difference(task.labels)))
         places = {name: place for place, name in enumerate((*task.labels, *unknown))}
-        shape, best = (len(gold), len(places)), probabilities.argmax(axis=1)
+        shape, best = (len(gold), len(places)), task.best(probabilities)
         columns = np.fromiter((places[name] for names in gold for name in names), np.int64)
         marks = _marks(np.repeat(np.arange(len(gold)), [len(names) for names in gold]), columns, shape=shape)
         kept = np.nonzero(task.candidates(probabilities))
-        confidence = probabilities.max(axis=1)
+        confidence = probabilities[np.arange(len(best)), best]
         return cls(
             task,
             unknown,

@@ -35,7 +35,7 @@ class Scores:
 
     @cached_property
     def best(self) -> np.ndarray:
-        return self.probabilities.argmax(axis=1)
+        return self.task.best(self.probabilities)
 
     @cached_property
     def confidence(self) -> np.ndarray:

@@ -64,7 +64,7 @@ class Loop:
         self.warmup = round(WARMUP_SHARE * self.steps) if given is None else given
         # With bf16 too: autocast may run cuDNN's recurrent kernel in fp16 whatever it is asked for.
         self.scaler = torch.amp.GradScaler(self.job.device.type, enabled=self.job.device.type == "cuda")
-        self.measure = "agreement" if self.job.splits.taught else "accuracy"
+        self.measure = self.job.splits.score_name
         self._skipped = 0
         self._save_at = time.monotonic() + SECONDS_BETWEEN_SAVES
 
@@ -187,7 +187,10 @@ class Loop:
         }
         for name, value in figures.items():
             board.add_scalar(name, value, state.step)
-        epoch, measure = len(state.history) + 1, self.measure + " with the teacher" * self.job.splits.taught
+        epoch, measure = (
+            len(state.history) + 1,
+            self.measure.replace("_", " ") + " with the teacher" * self.job.splits.taught,
+        )
         message = f"Epoch %d (%.0f s): loss %.4f; validation loss %.4f, {measure} %.4f."
         logger.info(message, epoch, seconds, *figures.values())
         state.history.append({"epoch": epoch} | figures)

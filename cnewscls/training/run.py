@@ -48,7 +48,7 @@ def train(
 ) -> dict[str, Any]:
     """Do what `cnewscls train` does. `train` is a path or several; `options` are its flags and TOML keys.
 
-    Returns the metrics by split: "validation" if any row has a label, and "test" and "unlabelled" if given.
+    Returns the metrics by split: "validation" if there are rows to score, and "test" and "unlabelled" if given.
     """
     given = (read_config(config) if config else {}) | options | ({"train": train} if train else {})
     reject_unknown(given, TrainSettings, ReadOptions)
@@ -96,7 +96,7 @@ def _train(workspace: Workspace, given: dict[str, Any], resume: bool, progress: 
         if crawl:
             from cnewscls.training.teaching import teach  # it imports scikit-learn
 
-            taught = teach(settings, names, splits, crawl, device, progress)
+            taught = teach(settings, names, splits, crawl, progress)
             splits = taught.splits
         recipe = make_recipe(settings, splits.train, len(splits.task.labels))
         job = Job(settings, recipe, splits, base, workspace.folder, device, progress)

@@ -25,10 +25,8 @@ SEED_SHARE = 0.3  # the labelled rows together count this much, against all self
 ANCHOR, NAMES_ANCHOR = 0.5, 0.15  # how much of the first scores each round keeps, which stops it drifting
 TOPICS_ANCHOR, TOPICS_SURE_SHARE = 0.35, 0.9  # with topics alone, only the n-gram rounds leave any row out
 NGRAM_WEIGHT = 0.5
-BALANCE = 0.0
-SEED_BALANCE = 0.0
-MODE = "old"
-X = {}
+SHRINKAGE = 0.01
+OTHER_ABOVE = 1.5  # a row is of a named topic where the name fits it this many deviations above the mean
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,11 @@ class Knowledge:
         prior = np.pad(prior, ((0, 0), (0, task.multi_label)), constant_values=np.nan)
         return cls(task, rows, read, np.hstack(features), prior, encoded)
 
+    @property
+    def known(self) -> np.ndarray:
+        """The classes that a teacher knows."""
+        return ~np.isnan(self.prior[0])
+
     @cached_property
     def targets(self) -> np.ndarray:
         targets = self.task.encode(self.rows.labels)
@@ -77,11 +80,24 @@ class Labelling:
     @cached_property
     def possible(self) -> np.ndarray:
         """The classes that a labelled row or a teacher knows."""
-        return (self.counts > 0) | ~np.isnan(self.knowledge.prior[0])
+        task = self.knowledge.task
+        other = np.array([label == task.other for label in task.labels] + [False] * task.multi_label)
+        return (self.counts > 0) | self.knowledge.known | other
 
+    @cached_property
+    def lacks_other(self) -> bool:
+        """Whether there are examples of the topics, and nothing at all about what `other` holds."""
+        task = self.knowledge.task
+        if not task.other or not len(self.seeds):
+            return False
+        other = task.labels.index(task.other)
+        return not self.counts[other] and not self.knowledge.known[other]
+
+    @cached_property
     def scores(self) -> np.ndarray:
+        """For all rows, read or not."""
         known, read = self.knowledge, self.knowledge.read
-        first = scores = self._first_scores()
+        first = scores = self.first_scores
         anchor, share = TOPICS_ANCHOR, 1.0
         if known.encoded:
             anchor, share = ANCHOR if len(self.seeds) else NAMES_ANCHOR, SURE_SHARE
@@ -122,9 +138,20 @@ class Labelling:
             sure[rows[np.argsort(-margin[rows], kind="stable")[: int(np.ceil(share * len(rows)))]]] = True
         return sure
 
-    def _first_scores(self) -> np.ndarray:
+    def worth_learning(self) -> np.ndarray:
+        """From topics alone even an unsure row is worth it, unless it may lack a second label."""
         known = self.knowledge
-        names = None if np.isnan(known.prior).all() else _standardised(np.nan_to_num(known.prior))
+        share = KEPT_SHARE if known.encoded else SURE_SHARE if known.task.multi_label else 1
+        return np.flatnonzero(self.usable & self.surest(self.scores, share))
+
+    @cached_property
+    def first_scores(self) -> np.ndarray:
+        """For the rows that were read, before any self-training."""
+        known = self.knowledge
+        if self.lacks_other:
+            return self._against_the_crawl()
+        unknown = OTHER_ABOVE * (self.possible & (self.counts == 0))
+        names = _standardised(np.where(known.known, known.prior, unknown)) if known.known.any() else None
         if not len(self.seeds):
             assert names is not None
             return names
@@ -136,6 +163,28 @@ class Labelling:
         if names is not None:
             scores = _standardised(scores + 2 / (rows_a_class + 1) * names)
             scores = np.where((self.counts > 0) | ~self.possible, scores, names)
+        return _standardised(scores)
+
+    def _against_the_crawl(self) -> np.ndarray:
+        """Scores from examples of the topics alone, with `other` at zero.
+
+        Half of a topic's rows score above the median of its examples, when each is left out in turn. So the
+        topic's share of the crawl is twice the share above that median.
+        """
+        known = self.knowledge
+        scores = np.where(known.known, known.prior - OTHER_ABOVE, 0)
+        features = known.features - known.features.mean(axis=0)
+        spread = features.T @ features / len(features)
+        whitened = features @ np.linalg.inv(spread + SHRINKAGE * np.eye(len(spread)))
+        for topic in np.flatnonzero(self.counts):
+            examples = np.isin(known.read, self.seeds[known.targets[self.seeds, topic]])
+            if examples.sum() < 2:
+                continue
+            likeness = whitened @ features[examples].mean(axis=0)
+            own = (whitened[examples] * features[examples]).sum(axis=1)
+            left_out = (examples.sum() * likeness[examples] - own) / (examples.sum() - 1)
+            share = min(2 * np.mean(likeness[~examples] > np.median(left_out)), 0.9)
+            scores[:, topic] = (likeness - np.quantile(likeness[~examples], 1 - share)) / likeness.std()
         return _standardised(scores)
 
     def _regression(self, chosen: np.ndarray, sure: np.ndarray) -> np.ndarray:

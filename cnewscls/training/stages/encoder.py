@@ -134,8 +134,12 @@ def _affordable_rows(job: Job, teacher: Fitted | None, subwords: Subwords, budge
     targets = job.targets[rows]
     label_sizes = np.where(targets, targets.sum(axis=0, dtype=np.int32), len(rows)).min(axis=1)
     order = np.argsort(random.exponential(np.sqrt(label_sizes)))
-    # Corrections count for more than other rows, and are never left out.
-    priority = np.where(job.splits.train.weights[rows] > 1, 2, 0)
+    # Corrections are never left out, and nor are the few labelled rows beside a teacher's many.
+    origins = job.splits.train.origins[rows]
+    precious = origins == Origin.CORRECTION
+    if job.splits.crawl_probe and not precious.any():
+        precious = origins != Origin.TEACHER
+    priority = np.where(precious, 2, 0)
     if teacher and (logits := teacher.out_of_fold()) is not None:
         errors = np.abs(job.task.probabilities(calibrated(logits, teacher.spec)) - job.targets[rows]).sum(
             axis=1
