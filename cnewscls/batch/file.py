@@ -45,8 +45,9 @@ def classify_file(
         copied = pa.schema([source.schema.field(index) for index in kept], source.schema.metadata)
         if format == "parquet" and (retyped := [name for name in source.retyped if name in copied.names]):
             source.request.warn(
-                f"{source.name}: pyarrow cannot write the type of {', '.join(map(repr, retyped))}, so the output "
-                "has the same bytes under a plainer type. Cast them before, or leave them out with --keep-columns."
+                f"{source.name}: pyarrow cannot write the type of {', '.join(map(repr, retyped))}, "
+                "so the output has the same bytes under a plainer type. "
+                "Cast them before, or leave them out with --keep-columns."
             )
         added, flat = no_predictions(plan.task, plan.columns), format in ("csv", "tsv")
         schema = extend_schema(copied, (flattened(added, plan.task) if flat else added).schema)

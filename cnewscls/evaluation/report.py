@@ -9,7 +9,7 @@ from cnewscls.evaluation import tables
 from cnewscls.evaluation.charts import Chart, axis
 from cnewscls.evaluation.evaluate import Evaluation
 from cnewscls.evaluation.explain import Explanation, Reason, explain
-from cnewscls.evaluation.metrics import Metrics
+from cnewscls.evaluation.metrics import ACCURACY, AGREEMENT, TRAINING_FIT, Metrics, score_name_of
 from cnewscls.inference.scorer import Scorer
 
 OPENING = 80  # characters of a mistaken text that are always shown
@@ -26,13 +26,15 @@ def render_report(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"percent": tables.percent, "thousands": "{:,}".format, "sqrt": math.sqrt}
+    metrics = evaluation.metrics
     return environment.get_template("report.html").render(
         data=data,
         scorer=scorer,
-        metrics=evaluation.metrics,
+        metrics=metrics,
+        wrong_rows=round(metrics["rows"] * (1 - metrics[score_name_of(metrics)])),
         tables=tables,
         excerpt=excerpt,
-        confidence_charts=_confidence_charts(evaluation.metrics),
+        confidence_charts=_confidence_charts(metrics),
         training_charts=_training_charts(scorer.manifest.history),
         mistakes=[(wrong, explain(scorer, wrong.text, wrong.best)) for wrong in evaluation.mistakes],
     )
@@ -70,21 +72,22 @@ def _passages(explanation: Explanation) -> list[tuple[int, int]]:
 
 
 def _confidence_charts(metrics: Metrics) -> list[Chart]:
-    bins = [(part["confidence"], part["accuracy"]) for part in metrics["calibration"]]
-    kept = [(part["coverage"], part["accuracy"]) for part in metrics["coverage"] if part["rows"]]
+    name, title = score_name_of(metrics), tables.score_title(metrics)
+    bins = [(part["confidence"], part[name]) for part in metrics["calibration"]]
+    kept = [(part["coverage"], part[name]) for part in metrics["coverage"] if part["rows"]]
     return [
         Chart(
             "Calibration (a larger dot has more rows)",
             axis("Confidence", [0, 1], percent=True),
-            axis("Accuracy", [0, 1], percent=True),
+            axis(title, [0, 1], percent=True),
             {"Model": bins},
             guide=[(0, 0), (1, 1)],
             rows=[part["rows"] for part in metrics["calibration"]],
         ),
         Chart(
-            "Accuracy of the rows above a threshold",
+            f"{title} of the rows above a threshold",
             axis("Coverage", [1, *(share for share, _ in kept)], percent=True),
-            axis("Accuracy", [1, *(accuracy for _, accuracy in kept)], percent=True),
+            axis(title, [1, *(score for _, score in kept)], percent=True),
             {"Model": kept},
         ),
     ]
@@ -93,10 +96,11 @@ def _confidence_charts(metrics: Metrics) -> list[Chart]:
 def _training_charts(history: list[dict[str, float]]) -> list[Chart]:
     if not history:
         return []
-    measure = "accuracy" if "val_accuracy" in history[0] else "agreement"  # with a teacher's labels
-    epoch, train, validation, accuracy = (
+    measure = next(name for name in (ACCURACY, AGREEMENT, TRAINING_FIT) if f"val_{name}" in history[0])
+    epoch, train, validation, scores = (
         [entry[key] for entry in history] for key in ("epoch", "train_loss", "val_loss", f"val_{measure}")
     )
+    measure = measure.replace("_", " ")
     epochs = axis("Epoch", epoch, finest=1)
     losses = {
         "Training": list(zip(epoch, train, strict=True)),
@@ -107,7 +111,7 @@ def _training_charts(history: list[dict[str, float]]) -> list[Chart]:
         Chart(
             f"Validation {measure}",
             epochs,
-            axis(measure.capitalize(), accuracy, percent=True),
-            {"Validation": list(zip(epoch, accuracy, strict=True))},
+            axis(measure.capitalize(), scores, percent=True),
+            {"Validation": list(zip(epoch, scores, strict=True))},
         ),
     ]

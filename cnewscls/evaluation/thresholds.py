@@ -92,7 +92,7 @@ def recall_thresholds(answers: Answers, recall: float) -> dict[str, Metrics]:
 
 
 def _by_label(answers: Answers) -> Iterator[tuple[str, Kept, np.ndarray]]:
-    """Each label, the rows with the status `ok` that its thresholds keep, and the weights of its true rows."""
+    """Each label, the rows with the status `ok` that its thresholds keep, and its true rows' weights."""
     sure = np.flatnonzero(~answers.unsure)
     given, gold = answers.candidates[sure].tocsc(), answers.gold.tocsc()
     for place, label in enumerate(answers.task.labels):

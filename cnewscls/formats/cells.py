@@ -1,4 +1,4 @@
-"""Rows of text cells, from a delimited file or a sheet, as a table. So 007, long ids and NA stay as they are."""
+"""Rows of text cells, from a delimited file or a sheet, as a table. 007, long ids and NA stay text."""
 
 import logging
 from collections import Counter

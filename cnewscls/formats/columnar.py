@@ -101,7 +101,7 @@ def _source(
 
 
 def _without_views(column: pa.Array) -> pa.Array:
-    """Polars stores categories as a dictionary of string views, which pyarrow can neither decode nor write."""
+    """Polars stores categories as a dictionary of string views, which pyarrow cannot decode or write."""
     if not pa.types.is_dictionary(column.type) or column.type.value_type != pa.string_view():
         return column
     return pa.DictionaryArray.from_arrays(

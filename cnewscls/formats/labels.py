@@ -229,8 +229,8 @@ class LabelColumns:
         for first, name in zip(firsts, names, strict=True):
             if between in first and name not in self.accepted:
                 raise InputError(
-                    f"{self.source.name}: the first level {first[:60]!r} holds {between!r}, which is to stand "
-                    "between the levels. Train with a --level-separator that no first level holds."
+                    f"{self.source.name}: the first level {first[:60]!r} holds {between!r}, which is to "
+                    "stand between the levels. Train with a --level-separator that no first level holds."
                 )
         return names
 
@@ -266,7 +266,7 @@ class LabelColumns:
         return None
 
     def _joiner_of(self, label: str) -> str | None:
-        """The mark that joins other labels into this one. A comma alone shows nothing: a name may hold one."""
+        """The mark that joins other labels into this one. A comma shows nothing: a name may hold one."""
         found = JOINER.search(label)
         if not found or found[0] == self.rules.level_separator:
             return None

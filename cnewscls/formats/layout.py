@@ -130,7 +130,7 @@ def text_layout(text: Text, request: Request) -> Table | str:
 
 
 def describes_itself(text: Text, request: Request) -> bool:
-    """Whether the table's flags are plainly for another file: this is a review sheet, or has its own header."""
+    """Whether the table's flags are plainly for another file: this is a review sheet, or has a header."""
     options = request.options
     plain = replace(request, options=replace(options, separator=None, column_names=(), dialect=None))
     table = _headed_table(text, plain, _separators(text, named_format(text.name), plain.options), True)
@@ -237,7 +237,8 @@ def _judge_fields(rows: list[list[str]], separator: str, request: Request) -> st
             *map(fold, rows[0])
         }:
             return "table"
-        if classes | ids in ({0}, {width - 1}) and (classes or len(rows) < 20):
+        at_an_end = classes | ids in ({0}, {width - 1}) or (width == 2 and classes)
+        if at_an_end and (classes or len(rows) < 20):
             return None
     if not classes | ids:
         return None

@@ -150,7 +150,8 @@ class TrainSettings(LabelOptions, SegmenterOptions):
             raise UsageError("--labels needs two classes or more, with commas between them.")
         if self.from_names and not self.unlabelled:
             raise UsageError(
-                "Names need texts to learn from: pass --unlabelled with a crawl, or --train with labelled rows."
+                "Names need texts to learn from: pass --unlabelled with a crawl, "
+                "or --train with labelled rows."
             )
         if self.from_names and self.multi_label:
             raise UsageError(

@@ -48,7 +48,7 @@ def train(
 ) -> dict[str, Any]:
     """Do what `cnewscls train` does. `train` is a path or several; `options` are its flags and TOML keys.
 
-    Returns the metrics by split: "validation" if there are rows to score, and "test" and "unlabelled" if given.
+    Returns metrics by split: "validation" if there are rows to score, and "test" and "unlabelled" if given.
     """
     given = (read_config(config) if config else {}) | options | ({"train": train} if train else {})
     reject_unknown(given, TrainSettings, ReadOptions)

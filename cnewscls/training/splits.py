@@ -103,7 +103,9 @@ def with_default_paths(settings: TrainSettings) -> TrainSettings:
 def read_splits(
     settings: TrainSettings, reader: CorpusReader, columns: tuple[str, ...], record: dict[str, Any]
 ) -> Splits:
-    """`reader.labels` keep their places, `columns` are the text columns to prefer, and `record` is the run's."""
+    """`reader.labels` keep their places, `columns` are the text columns to prefer, and `record` is the
+    workspace's.
+    """
     known, old = reader.labels, reader.labelled(settings.train, columns)
     reader, columns = reader.knowing(old), old.text_columns or columns
     val, test = (reader.labelled([path], columns) if path else None for path in (settings.val, settings.test))
@@ -146,7 +148,7 @@ def read_splits(
 
 
 def fair_sample(labelled: Corpus) -> np.ndarray:
-    """The rows that a model is best scored on. Each kind serves only where there is none of those before it."""
+    """The rows that a model is best scored on. Each kind serves only where those before it are missing."""
     drawn, origins = labelled.facts["drawn"], labelled.origins
     people = (origins == Origin.PERSON) & (drawn != Drawn.CHOSEN)
     kinds = (

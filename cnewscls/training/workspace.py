@@ -103,7 +103,7 @@ class Workspace:
 
     @contextmanager
     def starting(self, given: dict[str, Any], resume: bool) -> Iterator[None]:
-        """Around the reading of the rows. After a kill there, --resume starts this run, and no earlier one."""
+        """Around the reading of the rows. After a kill there, --resume starts this run, not an older."""
         if not resume:
             self._clear(bundle.MANIFEST)
             self._write_record({"version": RUN_VERSION, "given": given})
@@ -124,7 +124,7 @@ class Workspace:
             raise ModelError(f"Cannot resume: {', '.join(names)} changed. Pass --overwrite to start anew.")
 
     def open_private_folder(self) -> bool:
-        """Returns whether it can be written to. A model's own folder may be all that a container may write."""
+        """Returns whether it can be written to. A container may be able to write the model alone."""
         try:
             self.private.mkdir(mode=0o700, exist_ok=True)
             self.private.chmod(0o700)

@@ -19,6 +19,7 @@ from cnewscls.networks.transformer import EncoderClassifier
 from cnewscls.text.rows import Ids
 from cnewscls.training import devices, loop
 from cnewscls.training.batches import Batches
+from cnewscls.training.corpus import Origin
 from cnewscls.training.recipe import Recipe
 from cnewscls.training.stages import Fitted, Job, Traced, random_trials
 
