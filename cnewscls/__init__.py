@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
+    from cnewscls.annotating.run import annotate
     from cnewscls.batch.job import classify
     from cnewscls.batch.review import review
     from cnewscls.errors import CnewsclsError
@@ -16,12 +17,22 @@ if TYPE_CHECKING:
     from cnewscls.training.run import train
 
 __version__ = "1.0.0"
-__all__ = ["Classifier", "CnewsclsError", "Prediction", "classify", "export_onnx", "review", "train"]
+__all__ = [
+    "Classifier",
+    "CnewsclsError",
+    "Prediction",
+    "annotate",
+    "classify",
+    "export_onnx",
+    "review",
+    "train",
+]
 
 _HOMES = {
     "Classifier": "inference.classifier",
     "CnewsclsError": "errors",
     "Prediction": "inference.classifier",
+    "annotate": "annotating.run",
     "classify": "batch.job",
     "export_onnx": "exporting.export",
     "review": "batch.review",

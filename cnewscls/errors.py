@@ -38,6 +38,10 @@ class DeviceError(CnewsclsError):
     """A device that was asked for and does not work."""
 
 
+class LlmError(CnewsclsError):
+    """A server, key or model with which no row can be labelled."""
+
+
 def first_line(error: Exception) -> str:
     """Of a library's message, which may run to a page."""
     return str(error).partition("\n")[0] or type(error).__name__

@@ -21,7 +21,6 @@ from cnewscls.batch.summary import Meter
 from cnewscls.bundle import model_files
 from cnewscls.errors import InputError, UsageError, without_secrets
 from cnewscls.formats.atomic import check_writes, open_output, side_inputs
-from cnewscls.formats.location import join
 from cnewscls.formats.reader import open_inputs, open_sources
 from cnewscls.formats.sheets import (
     COLUMNS,
@@ -136,12 +135,9 @@ class Batch:
 
     def cells(self, at: int, text: str, suggested: str) -> Cells:
         """One row of the sheet."""
-        row, file = self.part.batch.slice(at, 1), self.source.name
-        if self.source.unit == "file":
-            file = join(file, row["file"][0].as_py())
-        file = file.encode(errors="surrogateescape").decode(errors="backslashreplace")
+        row = self.part.batch.slice(at, 1)
         kept = (fit_cell(join_text(row, [name])[0].as_py()) for name in self.kept)
-        return [file, int(self.part.numbers[at]), fit_cell(text), suggested, "", *kept]
+        return [*self.source.files(row), int(self.part.numbers[at]), fit_cell(text), suggested, "", *kept]
 
 
 class Sample:

@@ -17,7 +17,18 @@ from cnewscls.cli.terminal import StderrHandler, printable_message
 from cnewscls.errors import CnewsclsError, UsageError
 from cnewscls.settings.machine import ONNX_LOG_VARIABLE
 
-COMMANDS = ("train", "export-onnx", "classify", "review", "evaluate", "predict", "audit", "segment", "info")
+COMMANDS = (
+    "annotate",
+    "train",
+    "export-onnx",
+    "classify",
+    "review",
+    "evaluate",
+    "predict",
+    "audit",
+    "segment",
+    "info",
+)
 
 
 class Commands(click.Group):

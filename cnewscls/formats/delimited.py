@@ -210,7 +210,8 @@ def _shown_dialect(text: str, table: Table, name: str) -> str | None:
             return "quoted"
         raise InputError(
             f"{name}: the quotes around {broken[:30]!r} may hold one cell of several lines, or be part "
-            "of the text of several rows. Pass --dialect quoted for the first, or --dialect bare for the second."
+            "of the text of several rows. Pass --dialect quoted for the first, "
+            "or --dialect bare for the second."
         )
     return None
 

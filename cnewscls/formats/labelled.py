@@ -15,7 +15,6 @@ from cnewscls.errors import InputError, UsageError, without_secrets
 from cnewscls.formats import sampling
 from cnewscls.formats.label_set import LabelSet, joined_labels
 from cnewscls.formats.labels import UNDECLARED, LabelColumns, LabelRules
-from cnewscls.formats.location import join
 from cnewscls.formats.reader import open_sources
 from cnewscls.formats.source import Part, Request, SharedFlags, Source
 from cnewscls.formats.text_columns import (
@@ -102,7 +101,7 @@ class LabelledSource:
                 )
                 self.unchecked += unchecked
             if self._many:
-                columns["file"] = _files(source, part)
+                columns["file"] = pa.array(source.files(part.batch), pa.string())
             batch = pa.record_batch(columns)
             if usable.any():
                 yield batch if usable.all() else batch.filter(usable)
@@ -214,12 +213,6 @@ def _whole(parts: Iterable[Part]) -> Iterator[Part]:
 
 def _visible(texts: pa.LargeStringArray) -> np.ndarray:
     return pc.match_substring_regex(texts, _VISIBLE).to_numpy(zero_copy_only=False)
-
-
-def _files(source: Source, part: Part) -> pa.StringArray:
-    if source.unit == "file":
-        return pa.array([join(source.name, name) for name in part.batch["file"].to_pylist()], pa.string())
-    return pa.repeat(source.name, len(part.batch))
 
 
 def _column(source: Source, name: str, flag: str) -> str:

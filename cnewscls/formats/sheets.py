@@ -69,7 +69,7 @@ def check_sheet_name(sheet: str) -> None:
     """Refuse a sheet that cannot be written, before any work is done."""
     if suffixes(sheet)[-1:] not in ([".xlsx"], [".csv"]):
         raise UsageError(f"{sheet}: a sheet's name must end in .xlsx or .csv.")
-    if _is_workbook(sheet) and not find_spec("openpyxl"):
+    if is_workbook(sheet) and not find_spec("openpyxl"):
         raise UsageError(
             f"{sheet} is a workbook, which needs the extra `excel`. "
             "Run `pip install python-calamine openpyxl`, or name a .csv file."
@@ -80,7 +80,7 @@ def write_sheet(
     sink: BinaryIO, sheet: str, header: Sequence[str], rows: Sequence[Cells], labels: Sequence[str]
 ) -> None:
     """`header` starts with `COLUMNS`, each text has been through `fit_cell`, and `labels` are offered."""
-    if _is_workbook(sheet):
+    if is_workbook(sheet):
         content = _workbook(header, rows, labels)
         with writing(sheet):
             sink.write(content)
@@ -91,7 +91,7 @@ def write_sheet(
         writer.write(pa.RecordBatch.from_arrays(columns, schema=schema))
 
 
-def _is_workbook(sheet: str) -> bool:
+def is_workbook(sheet: str) -> bool:
     return suffixes(sheet)[-1] == ".xlsx"
 
 

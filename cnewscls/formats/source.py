@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from cnewscls.errors import InputError, without_secrets
 from cnewscls.formats.arrays import bounded
+from cnewscls.formats.location import join
 from cnewscls.formats.streams import Stream
 from cnewscls.formats.text_columns import LABEL_NAMES, column_text, find_text_columns, joined, repaired
 from cnewscls.settings.machine import usable_cores
@@ -157,6 +158,16 @@ class Source:
         texts = (text for name in self.text_columns for text in column_text(first, name))
         pages = sum(bool(_PAGE.search(text.as_buffer()[:2048])) for text in texts)
         return 4 * pages >= max(len(first), 1)
+
+    def files(self, batch: pa.RecordBatch) -> list[str]:
+        """The file of each of a batch's rows, as a sheet or a message can give it."""
+
+        def legible(name: str) -> str:
+            return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+        if self.unit == "file":
+            return [legible(join(self.name, name)) for name in batch["file"].to_pylist()]
+        return [legible(self.name)] * len(batch)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The same pass, without the rows' numbers."""

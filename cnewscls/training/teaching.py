@@ -87,7 +87,8 @@ def teach(
     taught, held = lesson.taught(), lesson.labelled(unseen)
     logger.info("The teacher labelled %d rows of the crawl.", len(taught) + len(held))
 
-    metrics, tests = {}, Checked(checked, lesson.labelling.scores[len(labelled) : first])
+    metrics: dict[str, Any] = {}
+    tests = Checked(checked, lesson.labelling.scores[len(labelled) : first])
     # Examples of a topic alone cannot show how much else would be taken for it.
     if not checked and not lesson.labelling.lacks_other and fair_sample(labelled).sum() >= FOLDS:
         tests, metrics = _cross_validate(lesson, splits, seeds, settings.seed, progress)
