@@ -92,7 +92,7 @@ class Llm:
         return Reply(failure=UNANSWERED, detail=detail)
 
     def _set_headers(self, request: Any) -> None:
-        """The client adds keys and accounts from OPENAI_ variables, and the address may be another vendor's."""
+        """The client adds keys from OPENAI_ variables, and the address may be another vendor's."""
         for name in set(request.headers) - _HEADERS:
             del request.headers[name]
         if self._key:
@@ -114,7 +114,8 @@ class Llm:
             if self._reached:
                 raise Busy(cause) from None
             raise LlmError(
-                f"{self.options.address} cannot be reached ({cause}). Check --llm-url, and that the server runs."
+                f"{self.options.address} cannot be reached ({cause}). "
+                "Check --llm-url, and that the server runs."
             ) from None
         self._reached = True
         if response.is_success:
@@ -134,7 +135,8 @@ class Llm:
         except (ValueError, LookupError, TypeError, AttributeError):
             if "html" in response.headers.get("content-type", ""):
                 raise LlmError(
-                    f"{self.options.address} answers with a web page. Check --llm-url, which usually ends in /v1."
+                    f"{self.options.address} answers with a web page. "
+                    "Check --llm-url, which usually ends in /v1."
                 ) from None
             if _REFUSAL.search(response.text) or _NO_MONEY.search(response.text):
                 return self._failure(response)

@@ -88,7 +88,7 @@ class Journal:
             for key in record["ask_again"]:
                 self.answers.pop(key, None)
         else:
-            self.answers[record["key"]] = Answer(**record | {"labels": tuple(record["labels"])})
+            self.answers[record["key"]] = Answer(**record)._replace(labels=tuple(record["labels"]))
 
     def _read(self) -> None:
         header, size = self._header, 0

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 RECENT_ROWS, NEARLY_ALL = 20, 0.9  # a run stops once this share of so many rows in a row has failed
 _REMEDIES = {
-    client.NO_LABEL: "If the model thinks aloud, pass --llm-option enable_thinking=false; or try a larger one.",
+    client.NO_LABEL: "Try a larger model or, if this one thinks aloud, --llm-option enable_thinking=false.",
     client.REFUSED: "The service does not take such texts. Try another, or a server of your own.",
     client.CUT: "Give the model a longer context, or shorten the descriptions.",
     client.REJECTED: "Check --llm and --llm-option.",

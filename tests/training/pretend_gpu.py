@@ -47,8 +47,9 @@ class PretendGpu(TorchFunctionMode):
         if name in ("to", "cpu"):
             return self.move(args[0], *(args[1:] if name == "to" else ["cpu"]), **kwargs)
         if kwargs.get("device") is not None:
-            made = function(*args, **kwargs | {"device": "cpu"})
-            return self.take(made.clone()) if torch.device(kwargs["device"]).type == "cuda" else made
+            if torch.device(kwargs["device"]).type != "cuda":
+                return function(*args, **kwargs)
+            return self.take(function(*args, **kwargs | {"device": "cpu"}).clone())
         if name in MAY_MIX or not any(map(self.holds, tensors_in((args, kwargs)))):
             return function(*args, **kwargs)
         if name == "__get__" and function.__self__.__name__ in ("device", "is_cuda"):

@@ -102,8 +102,9 @@ def test_corrections_label_the_new_feed_and_the_old_rows_keep_the_old_one(sample
 )
 def test_going_on_twice_keeps_the_classes_that_the_new_rows_lack(kind, kept, model_of, sample_rows, tmp_path):
     base = shutil.copytree(model_of(kind), tmp_path / "0")
+    shutil.copytree(bundle.private_folder(model_of(kind)), bundle.private_folder(base))
     if kept == "validation":  # all that the first release kept
-        (base / bundle.REHEARSAL).unlink()
+        bundle.private_rows(base, bundle.read_manifest(base), "rehearsal").unlink()
     for step, label in enumerate(("天气", "航运"), 1):
         rows = [(label, f"{label}：{text[::-1]}") for _, text in sample_rows[step::2]]
         new = write_rows(tmp_path / f"{step}.txt", rows)

@@ -40,6 +40,8 @@ def test_a_batch_that_is_not_sent_to_the_device_is_caught(trainer, gpu, monkeypa
 
 
 def test_a_result_that_is_not_brought_back_is_caught(trainer, gpu, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
+    def forget_cpu(text, fraction):  # only now, since the check of the device needs it
+        monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
+
     with pytest.raises(TypeError, match="Cannot convert a cuda:0 tensor to numpy"):
-        trainer.train(**NETWORK)
+        trainer.train(**trainer.fine_tuning(), progress=forget_cpu)

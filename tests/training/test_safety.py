@@ -64,7 +64,7 @@ def test_another_programs_file_with_one_of_our_names_is_refused(name, tmp_path):
 def test_an_input_that_the_new_model_would_replace_is_refused(model_of, tmp_path):
     model = shutil.copytree(model_of("ngram"), tmp_path / "model")
     with pytest.raises(UsageError, match="both an input and a file of the model"):
-        train_ngram(model, model / bundle.REHEARSAL, overwrite=True)
+        train_ngram(model, model / bundle.NGRAM_TABLE, overwrite=True)
 
 
 def test_a_kill_at_any_step_of_publishing_is_resumed_to_the_whole_new_model(model_of, tmp_path, monkeypatch):

@@ -46,7 +46,6 @@ def test_a_crawl_helps_without_an_encoder_and_the_few_labels_are_cross_validated
     scores = taught["validation"]
     assert (scores["rows"], scores["cross_validation"]) == (30, {"folds": 5})
     assert scores["accuracy_interval"][0] < taught["test"]["accuracy"] + 0.1
-    assert bundle.read_manifest(tmp_path / "taught").format == 1
 
 
 def test_the_labels_that_a_crawl_holds_are_not_read_as_text(few_labels, sample_rows, tmp_path):
@@ -74,7 +73,7 @@ def test_a_network_student_is_an_ordinary_model_and_agreement_is_not_called_accu
     small = {"segmenter": "char", "epochs": 2, "hidden_size": 8, "cascade": True}
     cnewscls.train(model=tmp_path, encoder=tiny_encoder, **few_labels, **small)
     manifest = bundle.read_manifest(tmp_path)
-    assert (manifest.architecture, manifest.format) == ("ngram + textrnn-att", 1)
+    assert manifest.architecture == "ngram + textrnn-att"
     assert "accuracy" not in json.dumps([manifest.history, manifest.metrics["cascade"]])
     assert len(manifest.settings["encoder_revision"]) == 32
 
@@ -96,11 +95,10 @@ def test_names_alone_give_shares_and_examples_and_no_accuracy(few_labels, tiny_e
     )
     manifest = bundle.read_manifest(model)
     assert (manifest.labels, list(manifest.metrics)) == (("c1", "c2", "科技"), ["unlabelled"])
-    assert "the accuracy is unknown" in done.stdout and "Accuracy" not in done.stdout
+    assert "its accuracy is unknown" in done.stdout and "Accuracy" not in done.stdout
     assert f"cnewscls review {few_labels['unlabelled']} check.xlsx --model {model}" in done.stderr
-    assert all(
-        text in done.stdout for texts in manifest.metrics["unlabelled"]["examples"].values() for text in texts
-    )
+    assert any(text[:20] in done.stdout for text in few_labels["unlabelled"].read_text("utf-8").splitlines())
+    assert "examples" not in manifest.metrics["unlabelled"]
     cnewscls.export_onnx(model)
     summary = cnewscls.classify(few_labels["unlabelled"], tmp_path / "out.csv", model=model)
     assert summary["validation_confidence"] == pytest.approx(
@@ -155,7 +153,7 @@ def test_the_encoder_reads_a_bounded_sample_whatever_the_crawls_size_and_order(
         ({"labels": "体育,,财经"}, UsageError, "an empty name"),
         ({"labels": "体育"}, UsageError, "two classes or more"),
         ({"labels": "c1,c2"}, UsageError, "as in --labels c1=体育"),
-        ({"unlabelled": (), "encoder": None}, UsageError, "needs texts to learn from"),
+        ({"unlabelled": (), "encoder": None}, UsageError, "need texts to learn from"),
         ({"unlabelled": (), "train": "few.txt"}, UsageError, "name one with --unlabelled"),
         ({"multi_label": True}, UsageError, "--multi-label needs --train"),
         ({"unlabelled": "blank.txt"}, InputError, "no text to learn from"),

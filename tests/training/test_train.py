@@ -145,7 +145,8 @@ def test_the_data_check_counts_duplicates_conflicts_and_overlap(sample_rows, tra
 
 
 def test_training_stops_early_and_keeps_the_best_epoch(sample_rows, train_tiny, tmp_path):
-    shifted = [(sample_rows[row - 1][0], text) for row, (_, text) in enumerate(sample_rows)]
+    rows = read_sample("val")
+    shifted = [(rows[row - 1][0], text) for row, (_, text) in enumerate(rows)]
     metrics = train_tiny(
         tmp_path / "model", val=write_rows(tmp_path / "val.txt", shifted), epochs=30, patience=2
     )

@@ -1,0 +1,225 @@
+"""Which rows are asked about, and what becomes of the answers."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import openpyxl
+import pytest
+
+import cnewscls
+from cnewscls.annotating.journal import journal_path
+from cnewscls.errors import InputError, OutputError, UsageError
+from cnewscls.formats.classes import read_classes
+from tests.annotating.conftest import write_table
+from tests.annotating.server import error
+from tests.conftest import ROOT, SAMPLE, write_rows
+
+
+def test_two_commands_give_a_model_whose_score_is_agreement_on_the_random_rows(desk, invoke):
+    done = invoke(*desk.arguments(rows=150))
+    rows = desk.rows()
+    assert "Tokens used: 15,000 in, 300 out." in done.stderr
+    assert len(rows) == len(set(desk.server.asked)) == len(desk.server.asked) == 150
+    assert all(row["label"] == desk.gold[row["text"]] and row["labelled_by"] == "tiny" for row in rows)
+    assert all(list(desk.gold)[int(row["row"]) - 2] == row["text"] for row in rows)
+    assert Counter(row["sample"] for row in rows) == {"random": 20, "chosen": 130}
+    for crawl in ((), desk.folder / "crawl.csv"):
+        metrics = cnewscls.train(
+            desk.sheet,
+            classes=desk.folder / "classes.csv",
+            unlabelled=crawl,
+            test=SAMPLE / "cnews.test.txt",
+            model=desk.folder / "model",
+            arch="ngram",
+            overwrite=True,
+        )
+        assert "accuracy" not in metrics["validation"] and metrics["validation"]["rows"] == 20
+        assert metrics["validation"]["agreement"] > 0.6 and metrics["test"]["accuracy"] > 0.8
+
+
+def test_the_request_has_the_classes_first_the_text_last_and_no_other_parameter(desk):
+    write_table(desk.folder / "crawl.csv", [["text"], ["球" * 3000]])
+    desk.server.answer = lambda text: "体育"
+    desk.annotate(llm_option=["enable_thinking=false"], other="其他")
+    [request] = desk.server.requests
+    system, user = request.pop("messages")
+    assert request == {"model": "tiny", "enable_thinking": False}
+    assert (
+        system["role"] == "system"
+        and "体育：有关体育的新闻" in system["content"]
+        and "其他" in system["content"]
+    )
+    assert user == {"role": "user", "content": "球" * 1000}
+    assert desk.rows()[0]["text"] == "球" * 3000
+
+
+def test_a_dry_run_sends_and_writes_nothing(desk, invoke):
+    before = set(desk.folder.iterdir())
+    done = invoke(*desk.arguments(), "--dry-run")
+    request, end = json.JSONDecoder().raw_decode(done.stdout)
+    assert request["messages"][-1]["content"] in desk.gold and "60 such requests" in done.stdout[end:]
+    assert not desk.server.requests and set(desk.folder.iterdir()) == before
+
+
+def test_reprints_and_known_rows_are_not_asked_about(desk):
+    texts = list(desk.gold)[:60]
+    copies = [
+        f"{before}{text}{after}"
+        for text in texts
+        for before, after in (("", ""), ("【转载】", ""), ("", "_晨报网"))
+    ]
+    write_table(desk.folder / "crawl.csv", [["text"], *([text] for text in copies)])
+    known = write_rows(desk.folder / "known.txt", [(desk.gold[text], text) for text in texts[:10]])
+    desk.server.answer = lambda text: desk.gold[text.removeprefix("【转载】").removesuffix("_晨报网")]
+    assert desk.annotate(rows=1000, known=known)["rows"] == 50
+    assert sorted(
+        text.removeprefix("【转载】").removesuffix("_晨报网") for text in desk.server.asked
+    ) == sorted(texts[10:])
+
+
+def test_a_rare_class_is_sought_out(desk):
+    draw = random.Random(0)
+    letters = "".join(sorted(set("".join(text for text, label in desk.gold.items() if label != "体育"))))
+    gold = {
+        f"{'央行股市' if row % 2 else '芯片软件'}{''.join(draw.choices(letters, k=15))}": ("科技", "财经")[
+            row % 2
+        ]
+        for row in range(3000)
+    }
+    gold |= {f"足球联赛{''.join(draw.choices(letters, k=15))}": "体育" for _ in range(20)}
+    write_table(desk.folder / "crawl.csv", [["text"], *([text] for text in gold)])
+    write_table(
+        desk.folder / "classes.csv", [["label", "description"], ["科技", ""], ["财经", ""], ["体育", "足球"]]
+    )
+    desk.server.answer = gold.get
+    assert desk.annotate(rows=150)["labels"]["体育"] >= 15
+
+
+def test_several_labels_and_none_reach_the_model(desk):
+    desk.server.answer = lambda text: {"体育": "体育、娱乐", "房产": "无"}.get(
+        desk.gold[text], desk.gold[text]
+    )
+    desk.annotate(multi_label=True, rows=240)
+    metrics = cnewscls.train(desk.sheet, multi_label=True, model=desk.folder / "model", arch="ngram")
+    cnewscls.export_onnx(desk.folder / "model")
+    first = {label: text for text, label in desk.gold.items()}
+    sport, housing = cnewscls.Classifier(desk.folder / "model").predict([first["体育"], first["房产"]])
+    assert (set(sport.labels), list(housing.labels)) == ({"体育", "娱乐"}, []) and "agreement" in metrics[
+        "validation"
+    ]
+
+
+def test_a_larger_number_goes_on_and_keeps_all_that_an_editor_did(desk):
+    desk.annotate()
+    rows = [row | {"备注": ""} for row in desk.rows()]
+    rows[0] |= {"label": "房产" if rows[0]["label"] != "房产" else "体育", "备注": "=改过"}
+    del rows[1]
+    write_table(desk.sheet, [rows[0].keys(), *(row.values() for row in rows)], "gb18030")
+    saved = desk.sheet.read_bytes()
+    desk.annotate()
+    assert desk.sheet.read_bytes() == saved and len(desk.server.asked) == 60
+    desk.annotate(rows=100)
+    rows[0]["备注"] = "'=改过"
+    assert desk.rows()[:59] == rows and len(desk.rows()) == 99
+    assert len(set(desk.server.asked)) == len(desk.server.asked) == 100
+
+
+def test_an_edited_workbook_keeps_its_cells_and_a_copy_keeps_the_rest(desk):
+    sheet = desk.folder / "answers.xlsx"
+    desk.annotate(sheet)
+    book = openpyxl.load_workbook(sheet)
+    book.active["E2"] = "改过"
+    book.create_sheet("笔记")
+    book.save(sheet)
+    saved = sheet.read_bytes()
+    assert desk.annotate(sheet, rows=70)["rows"] == 70
+    assert openpyxl.load_workbook(sheet).active["E2"].value == "改过"
+    assert (desk.folder / "answers.xlsx.1.bak").read_bytes() == saved
+
+
+def test_a_deleted_sheet_is_written_again_for_nothing(desk):
+    desk.annotate()
+    saved = desk.sheet.read_bytes()
+    desk.sheet.unlink()
+    desk.annotate()
+    assert desk.sheet.read_bytes() == saved and len(desk.server.asked) == 60
+
+
+def test_a_changed_class_table_or_llm_is_noticed_once_there_are_answers(desk):
+    desk.server.answer = lambda text: error(404, "The model `wrong` does not exist.")
+    with pytest.raises(cnewscls.CnewsclsError, match="has no model 'wrong'"):
+        desk.annotate(llm="wrong")
+    desk.server.answer = desk.gold.get
+    desk.annotate()
+    with pytest.raises(OutputError, match="another --llm"):
+        desk.annotate(llm="larger", rows=70)
+    table = desk.folder / "classes.csv"
+    table.write_text(table.read_text("utf-8").replace("有关体育", "赛事"), "utf-8")
+    with pytest.raises(OutputError, match="another --classes"):
+        desk.annotate(rows=70)
+
+
+def test_half_a_saved_line_costs_one_answer(desk):
+    desk.annotate()
+    desk.sheet.unlink()
+    lines = journal_path(str(desk.sheet)).read_bytes().splitlines(keepends=True)
+    journal_path(str(desk.sheet)).write_bytes(b"".join(lines[:-2]) + lines[-2][:70])
+    assert desk.annotate()["rows"] == 60 and len(desk.server.asked) == 61
+    assert desk.annotate()["rows"] == 60 and len(desk.server.asked) == 61
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_kill_costs_only_the_requests_under_way(kills, desk):
+    command = [sys.executable, "-m", "cnewscls", *desk.arguments(rows=230, concurrency=4)]
+    desk.server.answer = lambda text: (time.sleep(0.005), desk.gold[text])[1]
+    for kill in range(kills):
+        before = len(desk.server.asked)
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while len(desk.server.asked) < before + 5 + kill % 5 and process.poll() is None:
+                time.sleep(0.001)
+            process.kill()
+    desk.annotate(rows=230)
+    assert len({row["text"] for row in desk.rows()}) == 230
+    assert len(desk.server.asked) <= 230 + 4 * kills
+
+
+def test_a_full_disk_stops_the_requests_and_the_same_command_goes_on(desk):
+    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000)); "
+    desk.annotate(desk.folder / "warm.csv", rows=40)  # so that no kernel remains to be cached
+    desk.server.requests.clear()
+    command = [sys.executable, "-c", limited + "runpy.run_module('cnewscls', run_name='__main__')"]
+    done = subprocess.run([*command, *desk.arguments()], capture_output=True, encoding="utf-8")
+    assert done.returncode == 1 and "cannot be written" in done.stderr and len(desk.server.asked) < 50
+    assert desk.annotate()["rows"] == 60 and len(desk.server.asked) <= 60 + 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"llm": None}, "needs --llm"),
+        ({"llm_url": "localhost:8000"}, "must be an address"),
+        ({"llm_url": "http://me:secret@127.0.0.1/v1"}, "no password"),
+        ({"llm_option": "effort=low"}, "needs a value in JSON"),
+        ({"llm_option": "stream=true"}, "cannot set"),
+        ({"other": "其他", "multi_label": True}, "--other is for one label"),
+        ({"sheet": "answers.txt"}, "must end in"),
+        ({"sheet": "crawl.csv"}, "both the input and the sheet"),
+        ({"sheet": "mine.csv"}, "no saved answers beside it"),
+        ({"classes": "mine.csv"}, "has one class"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_sent(settings, message, desk, monkeypatch):
+    monkeypatch.chdir(desk.folder)
+    write_table("mine.csv", [["label"], ["体育"]])
+    with pytest.raises((UsageError, InputError, OutputError), match=message):
+        desk.annotate(**settings)
+    assert not desk.server.requests and (desk.folder / "mine.csv").read_text("utf-8") == "label\n体育\n"
+
+
+def test_the_example_table_has_the_seventeen_topics():
+    classes = read_classes(str(ROOT / "jobs" / "iptc-classes.csv"))
+    assert len(classes) == 17 and all(classes.values())
