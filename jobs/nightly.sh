@@ -1,5 +1,5 @@
 #!/bin/sh
-# Label the files that have arrived since the last run, and keep each run's log and summary.
+# Label the files that have arrived since the last run, and keep each run's log, summary and report.
 #
 #   jobs/nightly.sh IN_FOLDER OUT_FOLDER LOG_FOLDER [classify's flags]
 #   crontab:  30 2 * * *  CNEWSCLS_MODEL=/srv/news/models/current /srv/news/nightly.sh /srv/news/crawl /srv/news/labelled /srv/news/logs
@@ -22,7 +22,8 @@ for flag; do
 done
 
 status=0
-cnewscls classify "$input" "$output" --summary "$run.json" $keep "$@" 2>"$run.log" || status=$?
+cnewscls classify "$input" "$output" --summary "$run.json" --report "$run.html" $keep "$@" \
+    2>"$run.log" || status=$?
 if [ "$status" -ne 0 ]; then
     echo "classify failed, and its finished work is kept. $run.log ends with:" >&2
     tail -n 20 "$run.log" >&2
@@ -30,7 +31,7 @@ if [ "$status" -ne 0 ]; then
 fi
 # The job's own key is indented by one space. Each group of --by has such a key too, further in.
 if ! grep -q '^ "warnings": \[\]' "$run.json"; then
-    echo "classify finished with warnings. Its summary is in $run.json." >&2
+    echo "classify finished with warnings. Its report is in $run.html, and its summary in $run.json." >&2
     grep '^Warning: ' "$run.log" >&2
     exit 3
 fi

@@ -21,6 +21,7 @@ CONTEXTS = (2048, 4096, 8192)  # Ollama cuts a prompt to its context, and answer
 REFUSED, NO_LABEL, REJECTED, CUT, UNANSWERED = "refused", "no_label", "rejected", "cut", "unanswered"
 
 _HEADERS = {"host", "accept", "accept-encoding", "connection", "content-type", "content-length", "user-agent"}
+_HEADERS |= {"x-stainless-raw-response"}  # the client reads this one back
 _REFUSAL = re.compile(
     r"content exists risk|data_?inspection|\b1301\b|content.(filter|policy|management)|moderation|敏感", re.I
 )

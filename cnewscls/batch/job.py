@@ -28,6 +28,7 @@ from cnewscls.batch.summary import Files, Meter, Statistics, summarise, write_su
 from cnewscls.bundle import model_files, pinned, read_manifest, serving_hashes
 from cnewscls.errors import InputError, UsageError, without_secrets
 from cnewscls.formats.atomic import (
+    JOB_REPORT,
     SUMMARY,
     check_kind,
     check_writes,
@@ -122,6 +123,10 @@ def classify(
             logger.warning("%s", warning)
     if job.summary:
         write_summary(job.summary, summary)
+    if job.report:
+        from cnewscls.batch.report import write_report  # it imports jinja2
+
+        write_report(job.report, summary, manifest)
     if files.failed:
         names = ", ".join(sorted(files.failed)[:5]) + ", ..." * (len(files.failed) > 5)
         raise InputError(
@@ -200,6 +205,7 @@ def _check_files(
             ("the output", output),
             *(written_files(output, sources) if many else []),
             ("the summary", plan.job.summary),
+            ("the report", plan.job.report),
         ],
         [
             *(("the input", path) for path in sources.values()),
@@ -208,13 +214,14 @@ def _check_files(
             *side_inputs(input, plan.reading),
         ],
     )
-    if plan.job.summary:
-        check_kind(plan.job.summary, SUMMARY)
+    for path, kind in ((plan.job.summary, SUMMARY), (plan.job.report, JOB_REPORT)):
+        if path:
+            check_kind(path, kind)
 
 
 def _checked(output: str, many: bool, job: JobOptions) -> JobOptions:
     """The options with the output's format settled."""
-    if output == "-" and (many or job.summary == "-"):
+    if [output, job.summary, job.report].count("-") > 1 or (many and output == "-"):
         raise UsageError("stdout can hold only one file. Name a file or a folder as the output.")
     if many and exists(output) and not is_many(output):
         raise UsageError(f"{output} is a file, and a folder or glob needs a folder to write to.")

@@ -32,7 +32,7 @@ def command(input: str, output: str, model: str, **options: Any) -> None:
     Examples:
       cnewscls classify in.parquet out.parquet
       cnewscls classify crawl/ labelled/ --text-column title --text-column body
-      cnewscls classify crawl/ labelled/ --summary tonight.json --by source
+      cnewscls classify crawl/ labelled/ --report tonight.html --by source
     """
     # Collecting among the objects that imports and compiled kernels make would take a third of a small job.
     gc.disable()

@@ -1,4 +1,4 @@
-"""The geometry of the report's line charts. report.html draws them as inline SVG."""
+"""The geometry of the reports' line charts. page.html draws them as inline SVG."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,15 +1,13 @@
 """An evaluation as one HTML page, with no script and nothing to fetch. report.html is its template."""
 
-import math
 from collections.abc import Iterator
-
-import jinja2
 
 from cnewscls.evaluation import tables
 from cnewscls.evaluation.charts import Chart, axis
 from cnewscls.evaluation.evaluate import Evaluation
 from cnewscls.evaluation.explain import Explanation, Reason, explain
 from cnewscls.evaluation.metrics import ACCURACY, AGREEMENT, TRAINING_FIT, Metrics, score_name_of
+from cnewscls.evaluation.page import render
 from cnewscls.inference.scorer import Scorer
 
 OPENING = 80  # characters of a mistaken text that are always shown
@@ -17,17 +15,9 @@ CONTEXT = 16  # and on each side of a word's first use
 
 
 def render_report(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cnewscls", "evaluation"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"percent": tables.percent, "thousands": "{:,}".format, "sqrt": math.sqrt}
     metrics = evaluation.metrics
-    return environment.get_template("report.html").render(
+    return render(
+        "report.html",
         data=data,
         scorer=scorer,
         metrics=metrics,

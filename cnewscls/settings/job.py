@@ -36,6 +36,9 @@ class JobOptions(RunOptions):
     summary: str | None = setting(
         None, "Write the job's statistics and warnings to this file, as JSON.", metavar="FILE.json"
     )
+    report: str | None = setting(
+        None, "Draw the summary as one page that needs no network.", metavar="FILE.html"
+    )
     scheduler: str | None = setting(
         None, "Run on the Dask cluster at this address. `local` starts one.", metavar="ADDRESS"
     )

@@ -20,7 +20,7 @@ from cnewscls.text.rows import Ids, offsets_of
 from cnewscls.text.vocabulary import Vocabulary
 from cnewscls.training.batches import Batches
 from cnewscls.training.embeddings import read_vectors
-from tests.conftest import ROOT, SAMPLE, write_rows
+from tests.conftest import ROOT, SAMPLE, read_sample, write_rows
 
 
 def hashes(model):
