@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import Counter, deque
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from pathlib import Path
@@ -102,7 +102,7 @@ class Run:
 
     def __init__(self, llm: Llm, journal: Journal, chooser: Chooser, progress: Progress) -> None:
         self.llm, self.journal, self.chooser, self.progress = llm, journal, chooser, progress
-        self.recent = deque[tuple[Answer, Reply]](maxlen=RECENT_ROWS)
+        self.recent: list[tuple[Answer, Reply]] = []
         self.unanswered: list[Answer] = []  # they cost nothing, and a later run may ask about them again
         self.tokens = sum(answer.input_tokens + answer.output_tokens for answer in journal.answers.values())
 
@@ -127,7 +127,7 @@ class Run:
         if self.left:
             logger.info("The input has no more texts that are neither answered, known nor reprints.")
         if self.recent and not self.journal.labelled:
-            self._stop()
+            self._give_up()
 
     def report(self, reader: CorpusReader) -> dict[str, Any]:
         answers = list(self.journal.answers.values())
@@ -156,6 +156,8 @@ class Run:
             except BaseException:
                 self.llm.stopped.set()
                 raise
+        if self.llm.stopped.is_set():
+            self._give_up()
 
     def _answer(self, row: int, sample: str) -> tuple[Answer, Reply]:
         facts, text = self.chooser.crawl.facts[row], self.chooser.crawl.texts[row].as_py()
@@ -171,9 +173,10 @@ class Run:
         return answer, reply
 
     def _note(self, row: int, answer: Answer, reply: Reply) -> None:
-        if self.llm.stopped.is_set():  # another row's error is about to be raised
+        if self.llm.stopped.is_set():
+            self.recent += [(answer, reply)] * (answer.failure != client.UNANSWERED)
             return
-        self.recent.append((answer, reply))
+        self.recent = [*self.recent, (answer, reply)][-RECENT_ROWS:]
         self.tokens += answer.input_tokens + answer.output_tokens
         if not answer.failure:
             self.chooser.learn(row, answer.labels)
@@ -183,9 +186,10 @@ class Run:
         self.progress(f"Asked about {done:,} of {rows:,} rows, with {self.tokens:,} tokens", done / rows)
         failures = [answer.failure for answer, _ in self.recent]
         if sum(map(bool, failures)) >= NEARLY_ALL * RECENT_ROWS or failures[-4:] == [client.UNANSWERED] * 4:
-            self._stop()
+            self.llm.stopped.set()
 
-    def _stop(self) -> None:
+    def _give_up(self) -> None:
+        """These failures were the run's and not the rows', so a later run may ask again."""
         failed = [(answer, reply) for answer, reply in self.recent if answer.failure]
         self.journal.ask_again([answer.key for answer, _ in failed])
         kind = Counter(str(answer.failure) for answer, _ in failed).most_common()[0][0]
