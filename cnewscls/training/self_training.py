@@ -1,7 +1,8 @@
 """Joining the teachers' evidence with the labelled rows, into scores for each row of a crawl.
 
 1. The teachers that know classes, by name or from old rows, give each row a prior.
-2. A ridge regression on the labelled rows corrects that prior where they speak against it.
+2. A ridge regression on the labelled rows replaces that prior class by class, the more so the more labelled
+   rows a class has. So a class with none keeps what was known of it.
 3. Self-training refits the regression on the surest of its own labels.
 4. An n-gram model adds what the features miss, and reaches the rows that the encoder has not read.
 """
@@ -14,7 +15,7 @@ from typing import Self
 import numpy as np
 
 from cnewscls.task import Task
-from cnewscls.training.corpus import Corpus
+from cnewscls.training.corpus import Corpus, Origin
 from cnewscls.training.svm import Problem
 from cnewscls.training.teachers import Evidence
 
@@ -25,7 +26,9 @@ SEED_SHARE = 0.3  # the labelled rows together count this much, against all self
 ANCHOR, NAMES_ANCHOR = 0.5, 0.15  # how much of the first scores each round keeps, which stops it drifting
 TOPICS_ANCHOR, TOPICS_SURE_SHARE = 0.35, 0.9  # with topics alone, only the n-gram rounds leave any row out
 NGRAM_WEIGHT = 0.5
-SHRINKAGE = 0.01
+PRIOR_ROWS = 2  # what the teachers know of a class counts as much as this many of its labelled rows
+BALANCE = 0.5  # a row's weight falls by this power of its class's size, or each round would shrink small ones
+SHRINKAGE = 0.01  # of the features' covariance, where a topic is told from the whole crawl
 OTHER_ABOVE = 1.5  # a row is of a named topic where the name fits it this many deviations above the mean
 
 
@@ -58,6 +61,12 @@ class Knowledge:
     def known(self) -> np.ndarray:
         """The classes that a teacher knows."""
         return ~np.isnan(self.prior[0])
+
+    @cached_property
+    def without_labels(self) -> np.ndarray:
+        """The scores that the teachers alone lead to, for the rows that were read."""
+        crawl = self.rows.origins == Origin.TEACHER
+        return _standardised(Labelling(self, self.read[:0], crawl).scores[self.read])
 
     @cached_property
     def targets(self) -> np.ndarray:
@@ -102,7 +111,8 @@ class Labelling:
         if known.encoded:
             anchor, share = ANCHOR if len(self.seeds) else NAMES_ANCHOR, SURE_SHARE
         for _ in range(ROUNDS):
-            scores = self._regression(self.decide(scores), self.surest(scores, share) & self.usable[read])
+            sure = self.surest(scores, share) & self.usable[read]
+            scores = self._regression(self.decide(scores), sure, BALANCE if len(self.seeds) else 0)
             scores += anchor * first
         if known.encoded:
             spread = self._ngram_scores(scores, self.usable[read], np.arange(len(known.rows)))
@@ -150,20 +160,17 @@ class Labelling:
         known = self.knowledge
         if self.lacks_other:
             return self._against_the_crawl()
-        unknown = OTHER_ABOVE * (self.possible & (self.counts == 0))
-        names = _standardised(np.where(known.known, known.prior, unknown)) if known.known.any() else None
         if not len(self.seeds):
-            assert names is not None
-            return names
+            return _standardised(np.where(known.known, known.prior, OTHER_ABOVE * self.possible))
         none = np.zeros(len(known.read), np.bool_)
         blank = np.zeros((len(none), len(self.possible)), np.float32)
         rows_a_class = len(self.seeds) / np.count_nonzero(self.possible)
         trust = NGRAM_WEIGHT * (min(1, rows_a_class / 200) if known.encoded and known.rows.short else 1)
-        scores = self._regression(blank, none) + trust * self._ngram_scores(blank, none, known.read)
-        if names is not None:
-            scores = _standardised(scores + 2 / (rows_a_class + 1) * names)
-            scores = np.where((self.counts > 0) | ~self.possible, scores, names)
-        return _standardised(scores)
+        scores = self._regression(blank, none, 1) + trust * self._ngram_scores(blank, none, known.read)
+        if not known.known.any():
+            return _standardised(scores)
+        own = np.where(known.known, self.counts / (self.counts + PRIOR_ROWS), 1)
+        return _standardised(own * _standardised(scores) + (1 - own) * known.without_labels)
 
     def _against_the_crawl(self) -> np.ndarray:
         """Scores from examples of the topics alone, with `other` at zero.
@@ -187,7 +194,7 @@ class Labelling:
             scores[:, topic] = (likeness - np.quantile(likeness[~examples], 1 - share)) / likeness.std()
         return _standardised(scores)
 
-    def _regression(self, chosen: np.ndarray, sure: np.ndarray) -> np.ndarray:
+    def _regression(self, chosen: np.ndarray, sure: np.ndarray, balance: float) -> np.ndarray:
         """Ridge regression on the labelled rows, and on the `sure` ones with their `chosen` labels."""
         known = self.knowledge
         places = np.flatnonzero(np.isin(known.read, self.seeds))
@@ -196,6 +203,8 @@ class Labelling:
         weights[places] = max(1, SEED_SHARE * sure.sum() / max(len(places), 1))
         rows = np.flatnonzero(weights)
         inputs, targets, weights = known.features[rows], targets[rows], weights[rows]
+        evened = weights * (targets @ (weights @ targets)) ** -balance
+        weights = evened * (weights.sum() / evened.sum())
         centre, shares = weights @ inputs / weights.sum(), weights @ targets / weights.sum()
         inputs -= centre
         weighted = inputs.T * weights
