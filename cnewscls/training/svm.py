@@ -5,7 +5,7 @@ the weight table alone, however many rows there are. A stored matrix of ten time
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -69,6 +69,9 @@ class Problem:
         """With the default settings, for a model that serves another and is not kept."""
         settings = TrainSettings(arch="ngram", multi_label=bool((targets.sum(axis=1) > 1).any()))
         return cls.of(corpus.texts, targets, weights, make_recipe(settings, corpus, targets.shape[1]), seed=0)
+
+    def with_costs(self, factor: float) -> Self:
+        return replace(self, costs=self.costs * np.float32(factor))
 
     def fit(self, rows: np.ndarray) -> NgramModel:
         weights, bias = self._start(rows)

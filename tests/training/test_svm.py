@@ -1,11 +1,17 @@
+import random
+
 import numpy as np
 import pyarrow as pa
+import pytest
 from scipy import sparse
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
+import cnewscls
+from cnewscls.bundle import read_manifest
 from cnewscls.text.ngrams import Hashing, term_weights
 from cnewscls.training import svm
+from tests.conftest import write_rows
 
 
 def arrays(rows):
@@ -68,3 +74,19 @@ def test_out_of_fold_scores_cannot_know_a_rows_own_label_even_from_its_copy(samp
     for labels, low, high in ((places, 0.7, 1), (shuffled, 0, 0.3)):
         scores = problem(texts, labels, use_idf=True).out_of_fold(rows, rows % 240)
         assert low < (scores.argmax(axis=1) == labels).mean() <= high
+
+
+@pytest.mark.parametrize(("noise", "lower"), [(0.25, True), (0, False)])
+def test_the_cost_leaves_its_default_only_where_another_is_clearly_better(noise, lower, tmp_path):
+    draw, letters = random.Random(0), [chr(0x4E00 + at) for at in range(300)]
+    rows = []
+    for _ in range(3000):
+        topics = draw.sample(range(6), 2)
+        text = [letters[10 * topic + draw.randrange(10)] for topic in topics * 3] + draw.choices(
+            letters[60:], k=20
+        )
+        topics[0] = draw.randrange(6) if draw.random() < noise else topics[0]
+        rows.append(("|".join(f"类{topic}" for topic in set(topics)), "".join(draw.sample(text, len(text)))))
+    train = write_rows(tmp_path / "rows.txt", rows)
+    cnewscls.train(train, multi_label=True, arch="ngram", model=tmp_path / "model")
+    assert (read_manifest(tmp_path / "model").settings["ngram_cost"] < 3) == lower

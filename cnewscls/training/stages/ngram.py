@@ -1,6 +1,7 @@
 """Fitting and exporting the n-gram stage."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -11,11 +12,20 @@ import pyarrow as pa
 from scipy import sparse
 
 from cnewscls import __version__, bundle
+from cnewscls.evaluation.metrics import TRAINING_FIT
 from cnewscls.inference.stages.ngram import NgramStage, WeightedIds, load
 from cnewscls.text.ngrams import NgramModel, term_weights
 from cnewscls.text.rows import text_array
+from cnewscls.training.calibration import fit_mix
 from cnewscls.training.stages import TRIALS, Fitted, Job, Traced
 from cnewscls.training.svm import Problem
+
+logger = logging.getLogger(__name__)
+
+COST_FACTORS = (0.1, 0.3, 3.0)
+STANDARD_ERRORS = 2  # by which another cost must beat the default
+ENOUGH_VALIDATION_ROWS = 1000
+FOLDED_ROWS = range(500, 50_000)  # fewer show no clear difference, and more would take long
 
 # There is no torch module to trace, so the graph is written out, in ONNX's text syntax.
 _GRAPH = """
@@ -78,11 +88,49 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
         job.splits.train.texts, job.targets, job.weights, job.recipe, job.settings.seed, start
     )
     model = problem.fit(job.splits.rows)
-    used = {"ngram_bits": model.hashing.bits, "ngram_lead": model.hashing.lead}
+    if (factor := _cost_factor(job, problem, model)) != 1:
+        logger.info("The n-gram model is clearly better with the cost %g.", factor * job.recipe.ngram_cost)
+        problem = problem.with_costs(factor)
+        model = problem.fit(job.splits.rows)
+    used: dict[str, float] = {"ngram_bits": model.hashing.bits, "ngram_lead": model.hashing.lead}
+    used |= {"ngram_cost": round(factor * job.recipe.ngram_cost, 6)}
     stage = NgramStage(model, job.recipe.max_chars)
     return FittedNgram(
         bundle.NgramSpec(**_numbers(model)), stage=stage, settings=used, job=job, problem=problem
     )
+
+
+def _cost_factor(job: Job, problem: Problem, default: NgramModel) -> float:
+    """What to multiply the default cost by: 1, unless another factor is clearly better on held-out rows.
+
+    Where validation has too few rows to show that, each training row is held out in turn.
+    """
+    splits, task = job.splits, job.task
+    by_validation = splits.score_name != TRAINING_FIT and len(splits.val) >= ENOUGH_VALIDATION_ROWS
+    if job.settings.ngram_cost or job.base or splits.crawl_probe:
+        return 1
+    if not by_validation and len(splits.rows) not in FOLDED_ROWS:
+        return 1
+    job.progress("Choosing the n-gram model's cost", None)
+    targets = task.encode(splits.val.labels) if by_validation else job.targets[splits.rows]
+
+    def errors(factor: float) -> np.ndarray:
+        tried = problem.with_costs(factor)
+        if by_validation:
+            logits = (default if factor == 1 else tried.fit(splits.rows)).score(splits.val.texts)[0]
+        else:
+            logits = tried.out_of_fold(splits.rows, splits.train.facts["story"])
+        answers = task.decide(task.probabilities(fit_mix(task, [logits], targets)(logits)))
+        return (answers != targets).sum(axis=1)
+
+    usual = errors(1)
+    gains = {factor: usual - errors(factor) for factor in COST_FACTORS}
+    clear = {
+        factor: gain.sum()
+        for factor, gain in gains.items()
+        if gain.sum() > STANDARD_ERRORS * np.sqrt(gain @ gain)
+    }
+    return max(clear, key=clear.__getitem__, default=1)
 
 
 def restore(folder: Path, manifest: bundle.Manifest, device: str) -> None:
