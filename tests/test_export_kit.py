@@ -29,11 +29,12 @@ CONSUMER = ROOT / "export" / "consumer.py"
 SPECIFICATION = (ROOT / "export" / "README.md").read_text("utf-8")
 REQUIREMENTS = re.findall(r"^[^#\n].*", (ROOT / "export" / "requirements.txt").read_text("utf-8"), re.M)
 
-# Python finds no module whose entry in sys.modules is None.
 RUN_WITHOUT = """
 import runpy, sys
+from importlib.machinery import PathFinder
 _, hidden, *sys.argv = sys.argv
-sys.modules.update(dict.fromkeys(set(hidden.split()) - set(sys.modules)))
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in hidden.split() else find(name, *rest)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 

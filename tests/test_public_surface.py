@@ -1,4 +1,4 @@
-"""What programs may rely on. A name may be added here, and never removed or changed."""
+"""What programs may rely on. A name that goes or changes needs its upgrade step in CHANGELOG.md."""
 
 import dataclasses
 import inspect
@@ -16,6 +16,10 @@ from cnewscls.settings.scoring import ColumnOptions, RuntimeOptions
 from cnewscls.settings.training import TrainSettings
 
 FLAGS = {
+    "annotate": """
+        input output --classes --llm --llm-url --rows --known --other --multi-label --llm-option
+        --concurrency --dry-run --text-column
+    """,
     "train": """
         --model --config --resume --overwrite --segmenter --pkuseg-model --user-dict --train --val --test
         --arch --cascade --network-share --init-from --vectors --class-weights --clean --no-clean --seed
@@ -24,20 +28,24 @@ FLAGS = {
         --warmup-steps --clip-norm --format --text-column --label-column --sheet --encoding
         --encoding-errors --class-list --skip-bad-rows --encoder --unlabelled --labels --corrections
         --multi-label --label-separator --level-separator --sublabel-column
-        --separator --column-names --dialect --extract-article
+        --separator --column-names --dialect --extract-article --classes --other --label-from
     """,
     "export-onnx": "--model --precision --val",
     "classify": """
         input output --model --format --text-column --sheet --encoding --encoding-errors --class-list
         --device --precision --top-k --min-confidence --probabilities --prefix --workers --overwrite
         --output-format --keep-columns --spreadsheet-safe --summary --scheduler --keep-finished --by
-        --thresholds --separator --column-names --dialect --extract-article
+        --thresholds --report --separator --column-names --dialect --extract-article
     """,
-    "review": "input output --model --rows --unsure --seed --keep-columns --overwrite --text-column",
+    "review": """
+        input output --model --rows --unsure --seed --keep-columns --overwrite --text-column --each-class
+        --known
+    """,
     "evaluate": """
         data --model --json --target-precision --by --against --report --format --text-column --label-column
         --sheet --encoding --encoding-errors --class-list --skip-bad-rows --device --precision
         --save-thresholds --sublabel-column --separator --column-names --dialect --extract-article
+        --target-recall
     """,
     "predict": "texts --model --top-k --explain --json --device --precision",
     "audit": """
@@ -48,6 +56,7 @@ FLAGS = {
     "info": "--model --json",
 }
 ARGUMENTS = {
+    "annotate": "input output progress options",
     "train": "train model config resume overwrite progress options",
     "export_onnx": "model precision val",
     "classify": "input output model progress options",
@@ -88,6 +97,7 @@ def test_the_public_names():
         "Classifier",
         "CnewsclsError",
         "Prediction",
+        "annotate",
         "classify",
         "export_onnx",
         "review",

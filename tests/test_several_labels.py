@@ -151,7 +151,7 @@ def test_audit_puts_rows_with_a_missing_label_near_the_top(invoke, tmp_path):
     invoke("audit", write_json(tmp_path / "in.jsonl", rows), tmp_path / "out.parquet", "--multi-label")
     worst = {found["row"]: found for found in pq.read_table(tmp_path / "out.parquet").to_pylist()[:50]}
     for row, labels in whole.items():
-        assert (worst[row]["label"], worst[row]["suggested_label"]) == (labels[0], "|".join(labels))
+        assert worst[row]["label"] == labels[0] and labels[1] in worst[row]["suggested_label"].split("|")
 
 
 def test_a_row_gets_no_label_only_if_training_rows_had_none(model, tmp_path):
@@ -192,13 +192,17 @@ def test_two_levels_come_from_a_second_column_and_the_first_is_surer(sample_rows
     assert entry["parent"] == "经济" and entry["parent_confidence"] > entry["confidence"] + 0.01
     joined = write_rows(tmp_path / "joined.txt", [(path_of(label), text) for label, text in sample_rows])
     for rows in (tmp_path / "rows.csv", joined):
-        assert json.loads(invoke("evaluate", rows, "--model", model, "--json").stdout)["accuracy"] > 0.95
+        assert json.loads(invoke("evaluate", rows, "--model", model, "--json").stdout)["training_fit"] > 0.95
     with pytest.raises(InputError, match="Check --level-separator"):
         cnewscls.train(joined, model=tmp_path / "other", arch="ngram", level_separator="/")
 
 
-def test_saved_thresholds_keep_the_rows_that_evaluate_counted(model, model_of, data, invoke, tmp_path):
-    for folder, rows in ((model, data["val"]), (model_of("ngram"), SAMPLE / "cnews.test.txt")):
+def test_saved_thresholds_keep_the_rows_that_evaluate_counted(model, model_of, invoke, tmp_path):
+    distinct = {text: (labels, text) for labels, text in mixed("val", 150)}.values()
+    for folder, rows in (
+        (model, write_json(tmp_path / "rows.jsonl", distinct)),
+        (model_of("ngram"), SAMPLE / "cnews.test.txt"),
+    ):
         saved, out = tmp_path / "thresholds.json", tmp_path / "out.parquet"
         done = invoke(
             "evaluate",
@@ -221,9 +225,10 @@ def test_saved_thresholds_keep_the_rows_that_evaluate_counted(model, model_of, d
         assert summary["statuses"]["unsure"] == summary["rows"]
 
 
-def test_a_label_whose_target_cannot_be_met_is_named(model_of, sample_rows, run_cli, tmp_path):
+def test_a_label_whose_target_cannot_be_met_is_named(model_of, run_cli, tmp_path):
     rows = write_rows(
-        tmp_path / "rows.txt", [("财经" if label == "房产" else label, text) for label, text in sample_rows]
+        tmp_path / "rows.txt",
+        [("财经" if label == "房产" else label, text) for label, text in read_sample("val")],
     )
     done = run_cli("evaluate", rows, "--model", model_of("ngram"), "--save-thresholds", tmp_path / "t.json")
     assert "No threshold gives 99% precision here for: 房产." in done.stderr

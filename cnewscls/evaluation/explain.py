@@ -74,7 +74,6 @@ def _weigh(scorer: Scorer, text: str, label: str, spans: Iterable[Span]) -> list
 
 
 def _log_odds(scorer: Scorer, texts: list[str], label: str) -> list[float]:
-    """Each text is read whole: with an early exit, blanking the best word could make the model surer."""
     parts = [text_array(texts[start : start + TEXTS_A_CALL]) for start in range(0, len(texts), TEXTS_A_CALL)]
     with ThreadPoolExecutor(usable_cores()) as pool:
         scored = pool.map(lambda part: scorer.score(part).probabilities, parts)

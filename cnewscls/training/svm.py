@@ -42,6 +42,7 @@ class Problem:
     use_idf: bool
     seed: int = 0
     base: NgramModel | None = None  # its weights are those that regularisation pulls towards
+    lift: np.ndarray | float = 0.0  # added to each label's bias after the fit
 
     @classmethod
     def of(
@@ -86,7 +87,7 @@ class Problem:
             violation = sum(_descend(*buffers(self.texts), *self.hashing, part, *state) for part in parts)
             if full and violation <= TOLERANCE * np.count_nonzero(duals.any(axis=1)):
                 break
-        return _quantised(self.hashing, weights, bias)
+        return _quantised(self.hashing, weights, (bias + self.lift).astype(np.float32))
 
     def out_of_fold(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """For each of these rows, the scores of a model that saw neither it nor another of its group."""
@@ -109,7 +110,9 @@ class Problem:
         rare = 0.0 if np.mean(documents == 0) > CROWDED else float(np.median(documents))
         # Rows without a label are a class of their own here, and column 0 has their counts.
         first = 0 if weights[:, 0].any() else 1
-        _to_importances(weights, first, labels + 1 - first, len(rows), self.use_idf, rare)
+        targets = self.targets[rows]
+        sizes = np.append(np.count_nonzero(~targets.any(axis=1)), targets.sum(axis=0))[first:]
+        _to_importances(weights, first, 1 / np.maximum(sizes, 1), len(rows), self.use_idf, rare)
         if not (base := self.base):
             return weights, np.zeros(labels, np.float32)
         (old, was_unknown), (new, unknown) = np.divmod(base.table[:, 0], 2), np.divmod(weights[:, 0], 2)
@@ -149,20 +152,25 @@ def _count_documents(
 
 @kernel
 def _to_importances(
-    table: np.ndarray, first: int, classes: int, rows: int, use_idf: bool, rare: float
+    table: np.ndarray, first: int, worth: np.ndarray, rows: int, use_idf: bool, rare: float
 ) -> None:
     """From each bucket's documents by class, in the columns from `first` on, which are then zeroed.
 
     An importance is how far below even the classes' entropy is, so an n-gram that all classes use counts for
-    little. With `use_idf` it is the root of that times the idf, since short texts need their rare n-grams.
+    little. A document's `worth` falls with its class's size, or a small class's own n-grams would look even.
+    With `use_idf` the importance is the root of that times the idf, since short texts need rare n-grams.
     """
+    classes = len(worth)
     for bucket in range(len(table)):
         documents = table[bucket].sum()
         evenness = 1.0
         if documents and classes > 1:
-            evenness = 0.0
-            for column in range(first, first + classes):
-                share = (table[bucket, column] + PRIOR_DOCUMENTS / classes) / (documents + PRIOR_DOCUMENTS)
+            evenness = total = 0.0
+            for place in range(classes):
+                total += table[bucket, first + place] * worth[place]
+            for place in range(classes):
+                own = documents * table[bucket, first + place] * worth[place] / total
+                share = (own + PRIOR_DOCUMENTS / classes) / (documents + PRIOR_DOCUMENTS)
                 evenness -= share * np.log(share) / np.log(classes)
         importance = (1 + IMPORTANCE_FLOOR - evenness) / (1 + IMPORTANCE_FLOOR)
         if use_idf:

@@ -15,7 +15,8 @@ from cnewscls.errors import InputError, OutputError, UsageError
 from cnewscls.formats.labelled import read_labelled
 from cnewscls.formats.sheets import COLUMNS, text_key, without_cut_marker
 from cnewscls.settings.reading import ReadOptions
-from tests.batch.jobs import BATCH, names_in, write
+from tests.batch.jobs import BATCH, make_table, names_in, write
+from tests.conftest import read_sample
 
 AWKWARD = [
     "=1+1",
@@ -188,14 +189,14 @@ def test_nothing_is_replaced_unasked_and_misuse_is_named(tmp_path, review):
 
 @pytest.mark.parametrize(("sheet", "flags"), [("check.xlsx", []), ("check.csv", ["--unsure"])])
 def test_evaluate_scores_the_filled_rows_and_says_how_they_were_drawn(
-    tmp_path, review, rows, tiny_model, sheet, flags
+    tmp_path, review, tiny_model, sheet, flags
 ):
     def run(*arguments):
         done = CliRunner().invoke(cli, [*arguments, "--model", str(tiny_model)], catch_exceptions=False)
         assert done.exit_code == 0, done.output
         return done
 
-    write(rows(200), tmp_path / "in.parquet")
+    write(make_table(read_sample("val"), 200), tmp_path / "in.parquet")
     assert f"cnewscls evaluate {sheet}" in run("review", "in.parquet", sheet, "--rows", "10", *flags).stderr
     answers = iter([None] * 2 + ["其他"] * 2 + ["right"] * 6)
     fill(sheet, lambda row: row["suggested_label"] if (answer := next(answers)) == "right" else answer)

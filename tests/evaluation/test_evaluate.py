@@ -11,9 +11,10 @@ from cnewscls.evaluation.evaluate import MISTAKES, Model, score_batches
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import silent
 from cnewscls.text.utf8 import from_buffers
-from tests.conftest import SAMPLE
+from tests.conftest import SAMPLE, read_sample
 
 TEST = SAMPLE / "cnews.test.txt"
+NEW_ROWS = read_sample("val")
 
 
 @pytest.fixture
@@ -47,8 +48,8 @@ def test_a_model_that_is_not_exported_is_scored_by_its_checkpoint(invoke, evalua
         assert "cnewscls export-onnx" in result.stderr
 
 
-def test_no_row_goes_missing(evaluated, write_csv, model_of, sample_rows, caplog):
-    label, text = sample_rows[0]
+def test_no_row_goes_missing(evaluated, write_csv, model_of, caplog):
+    label, text = NEW_ROWS[0]
     data = write_csv([(label, text), ("星座", text), (label, "<p></p>"), (label, " "), ("", text)])
     metrics = evaluated(data, "--model", model_of("ngram"), "--skip-bad-rows")
     assert (metrics["rows"], metrics["accuracy"], metrics["unscored"]) == (3, 1 / 3, 1)
@@ -69,9 +70,9 @@ def test_the_advised_threshold_keeps_the_rows_that_it_promises(evaluated, write_
     assert sum(right) / len(right) == kept["accuracy"] >= 0.97
 
 
-def test_by_scores_each_value_apart(invoke, evaluated, write_csv, model_of, sample_rows, shifted_rows):
-    rows = [(*row, "10") for row in sample_rows[:5]] + [(*row, " 9") for row in shifted_rows[:3]]
-    data = write_csv([*rows, (*sample_rows[9], "")], header=("label", "text", "month"))
+def test_by_scores_each_value_apart(invoke, evaluated, write_csv, model_of):
+    rows = [(*row, "10") for row in NEW_ROWS[:5]] + [("星座", text, " 9") for _, text in NEW_ROWS[:3]]
+    data = write_csv([*rows, (*NEW_ROWS[0], "")], header=("label", "text", "month"))
     arguments = (data, "--model", model_of("ngram"), "--by", "month")
     groups = evaluated(*arguments)["by"]["groups"]
     found = [(name, group["rows"], group["accuracy"]) for name, group in groups.items()]
@@ -90,7 +91,7 @@ def test_against_fails_on_a_regression_only(invoke, evaluated, write_csv, model_
     assert result.exit_code == 1
     assert json.loads(result.stdout)["against"]["verdict"] == "worse"
     assert "significantly worse" in result.stderr
-    assert "Significantly worse" in page.read_text("utf-8")
+    assert "Has lost the classes" in page.read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -106,9 +107,8 @@ def test_a_wrong_option_is_named(
     invoke, write_csv, model_of, sample_rows, tmp_path, monkeypatch, flags, code, words
 ):
     monkeypatch.chdir(tmp_path)
-    result = invoke(
-        "evaluate", write_csv(sample_rows), "--model", model_of("ngram"), "--report", "a.html", *flags
-    )
+    report = [] if "--report" in flags else ["--report", "a.html"]
+    result = invoke("evaluate", write_csv(sample_rows), "--model", model_of("ngram"), *report, *flags)
     assert (result.exit_code, result.stdout) == (code, "")
     assert words in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]

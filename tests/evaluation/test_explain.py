@@ -56,7 +56,7 @@ def test_the_one_word_that_decides_a_label_is_named_whole(write_csv, tmp_path, a
     for label, key in keys.items():
         explanation = explain(scorer, joint.join(["<b>今天</b>", key, "😀", "记者", key, "报道"]), label)
         first = explanation.reasons[0]
-        assert [first.word, *(explanation.text[start:end] for start, end in first.spans)] == [key] * 3
+        assert [first.word, *(explanation.text[start:end] for start, end in first.spans)] == [key.lower()] * 3
 
 
 @pytest.mark.parametrize(

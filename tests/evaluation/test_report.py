@@ -30,7 +30,8 @@ def texts(page, selector):
 def test_the_page_shows_the_measured_figures_and_fetches_nothing(
     report_of, write_csv, tiny_model, sample_rows, shifted_rows
 ):
-    metrics, page = report_of(write_csv(sample_rows[::4] + shifted_rows[::10]), tiny_model)
+    rows = [(label, text[1:-2]) for label, text in sample_rows[::4] + shifted_rows[::10]]  # new to the model
+    metrics, page = report_of(write_csv(rows), tiny_model)
     assert texts(page, "h2") == ["Classes", "Confusion", "Confidence", "Training", "Most confident mistakes"]
     assert texts(page, ".tiles b")[0] == f"{metrics['accuracy']:.2%}"
     cells = [[int(cell or 0) for cell in texts(row, "td")] for row in page.css(".heat tr")[1:]]
@@ -43,6 +44,7 @@ def test_the_page_shows_the_measured_figures_and_fetches_nothing(
 
 def test_a_faultless_model_with_no_curves_gets_a_page(report_of, write_csv, model_of, sample_rows):
     _, page = report_of(write_csv(sample_rows[:1]), model_of("ngram"))
+    assert texts(page, ".tiles span")[0] == "Training fit"
     assert "Training" not in texts(page, "h2")
     assert texts(page, ".note")[-1] == "No scored row is wrong."
 

@@ -18,6 +18,7 @@ from cnewscls.training.stages.network import trace_network
 
 @pytest.fixture
 def model(tiny_model, tmp_path):
+    shutil.copytree(bundle.private_folder(tiny_model), bundle.private_folder(tmp_path / "model"))
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 

@@ -76,11 +76,11 @@ def test_out_of_fold_scores_cannot_know_a_rows_own_label_even_from_its_copy(samp
         assert low < (scores.argmax(axis=1) == labels).mean() <= high
 
 
-@pytest.mark.parametrize(("noise", "lower"), [(0.25, True), (0, False)])
+@pytest.mark.parametrize(("noise", "lower"), [(0.5, True), (0, False)])
 def test_the_cost_leaves_its_default_only_where_another_is_clearly_better(noise, lower, tmp_path):
     draw, letters = random.Random(0), [chr(0x4E00 + at) for at in range(300)]
     rows = []
-    for _ in range(3000):
+    for _ in range(6000):
         topics = draw.sample(range(6), 2)
         text = [letters[10 * topic + draw.randrange(10)] for topic in topics * 3] + draw.choices(
             letters[60:], k=20

@@ -3,6 +3,7 @@
 import functools
 import http.server
 import json
+import random
 import shutil
 import sys
 import threading
@@ -15,8 +16,10 @@ import cnewscls
 from cnewscls import bundle
 from cnewscls.errors import InputError, ModelError, UsageError
 from cnewscls.settings.training import DEFAULT_ENCODER
+from cnewscls.text.rows import text_array
 from cnewscls.training import corpus, prompting
-from tests.conftest import SAMPLE, write_rows
+from cnewscls.training.teachers import without_banners
+from tests.conftest import SAMPLE, read_sample, write_rows
 
 NAMES = "体育,财经,科技,教育,房产,娱乐"
 
@@ -236,3 +239,95 @@ def test_the_real_encoder_sorts_the_sample_by_names_alone(few_labels, tmp_path):
     settings = few_labels | {"train": None, "labels": NAMES, "arch": "ngram"}
     assert cnewscls.train(model=tmp_path, **settings)["test"]["accuracy"] > 0.7
     assert bundle.read_manifest(tmp_path).settings["encoder"] == DEFAULT_ENCODER
+
+
+def topics(count, seed, shares=(1, 1, 1, 1), end=""):
+    """Texts of four topics, each with twelve characters of its own among others that all use."""
+    draw, letters = (
+        random.Random(seed),
+        "".join(sorted(set("".join(text for _, text in read_sample("train")))))[-248:],
+    )
+    rows = []
+    for topic in draw.choices(range(4), shares, k=count):
+        text = draw.choices(letters[12 * topic : 12 * topic + 12], k=5) + draw.choices(letters[48:], k=15)
+        rows.append(("甲乙丙丁"[topic], "".join(draw.sample(text, len(text))) + end))
+    return rows
+
+
+def crawl_of(folder, rows):
+    (folder / "crawl.txt").write_text("".join(f"{text}\n" for _, text in rows), "utf-8")
+    return folder / "crawl.txt"
+
+
+@pytest.mark.parametrize("corrected", [0, 1])
+def test_a_class_with_few_corrections_or_none_keeps_what_the_old_rows_knew(corrected, tmp_path):
+    feed = functools.partial(topics, shares=(1, 10, 10, 10), end="快讯")
+    sheet = [row for row in feed(100, 1) if row[0] != "甲"] + topics(corrected, 2, (1, 0, 0, 0))
+    metrics = cnewscls.train(
+        write_rows(tmp_path / "old.txt", topics(2400, 0)),
+        corrections=write_rows(tmp_path / "sheet.txt", sheet),
+        unlabelled=crawl_of(tmp_path, feed(2000, 3)),
+        test=write_rows(tmp_path / "test.txt", topics(400, 4, end="快讯")),
+        model=tmp_path / "model",
+        arch="ngram",
+    )
+    assert metrics["test"]["per_class"]["甲"]["recall"] > 0.9
+
+
+def test_examples_of_one_topic_find_it_and_are_given_no_accuracy(tmp_path):
+    def feed(count, seed):
+        return [
+            (label if label == "甲" else "其他", text) for label, text in topics(count, seed, (1, 5, 5, 5))
+        ]
+
+    settings = {
+        "train": write_rows(tmp_path / "found.txt", topics(30, 0, (1, 0, 0, 0))),
+        "labels": "甲,其他",
+        "unlabelled": crawl_of(tmp_path, feed(3000, 1)),
+        "test": write_rows(tmp_path / "test.txt", feed(1000, 2)),
+        "model": tmp_path / "model",
+        "arch": "ngram",
+    }
+    with pytest.raises(InputError, match="pass --other 其他"):
+        cnewscls.train(**settings)
+    metrics = cnewscls.train(**settings, other="其他")
+    assert "validation" not in metrics and metrics["test"]["per_class"]["甲"]["f1"] > 0.75
+
+
+def test_a_named_class_without_rows_is_still_read_by_the_encoder(
+    few_labels, tiny_encoder, encoded, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("cnewscls.settings.training.DEFAULT_ENCODER", tiny_encoder)
+    cnewscls.train(model=tmp_path / "model", arch="ngram", labels=f"{NAMES},天气", **few_labels)
+    assert encoded
+
+
+def test_a_taught_model_is_about_as_sure_as_it_is_right(tmp_path):
+    draw = random.Random(0)
+
+    def noisy(count, seed):
+        return [
+            (draw.choice("甲乙丙丁") if draw.random() < 0.4 else label, text)
+            for label, text in topics(count, seed)
+        ]
+
+    crawl = noisy(3000, 1)
+    model, new = tmp_path / "model", noisy(1000, 2)
+    cnewscls.train(
+        write_rows(tmp_path / "few.txt", noisy(300, 0)),
+        unlabelled=crawl_of(tmp_path, crawl),
+        model=model,
+        arch="ngram",
+    )
+    cnewscls.export_onnx(model)
+    for rows in (crawl, new):
+        found = cnewscls.Classifier.load(model).predict([text for _, text in rows])
+        gaps = [one.confidence - (one.label == label) for one, (label, _) in zip(found, rows, strict=True)]
+        assert abs(np.mean(gaps)) < 0.08
+
+
+def test_the_teachers_pass_over_a_banner(sample_rows):
+    banner = "点击下载晨报客户端，随时随地看新闻，领取今日红包！"
+    texts = [text for _, text in sample_rows]
+    crawl = corpus.Corpus.of(text_array([banner * (row % 2) + text for row, text in enumerate(texts)]))
+    assert without_banners(crawl).texts.to_pylist() == texts

@@ -25,6 +25,10 @@ logger = logging.getLogger(__name__)
 COST_FACTORS = (0.1, 0.3, 3.0)
 STANDARD_ERRORS = 2  # by which another cost must beat the default
 ENOUGH_VALIDATION_ROWS = 1000
+FEWEST_LIFTED_ROWS, MOST_LIFT = (
+    50,
+    1.5,
+)  # the two margins are 4 apart, and scores that say nothing need a limit
 FOLDED_ROWS = range(500, 50_000)  # fewer show no clear difference, and more would take long
 
 # There is no torch module to trace, so the graph is written out, in ONNX's text syntax.
@@ -90,7 +94,9 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
     model = problem.fit(job.splits.rows)
     if (factor := _cost_factor(job, problem, model)) != 1:
         logger.info("The n-gram model is clearly better with the cost %g.", factor * job.recipe.ngram_cost)
-        problem = problem.with_costs(factor)
+    lift = _topics_lift(job, problem.with_costs(factor))
+    if factor != 1 or lift.any():
+        problem = dataclasses.replace(problem.with_costs(factor), lift=lift)
         model = problem.fit(job.splits.rows)
     used: dict[str, float] = {"ngram_bits": model.hashing.bits, "ngram_lead": model.hashing.lead}
     used |= {"ngram_cost": round(factor * job.recipe.ngram_cost, 6)}
@@ -131,6 +137,20 @@ def _cost_factor(job: Job, problem: Problem, default: NgramModel) -> float:
         if gain.sum() > STANDARD_ERRORS * np.sqrt(gain @ gain)
     }
     return max(clear, key=clear.__getitem__, default=1)
+
+
+def _topics_lift(job: Job, problem: Problem) -> np.ndarray:
+    """An SVM scores a rare topic's new rows below those that it has learnt, and so leaves them to `other`.
+
+    This is how far to raise each label for the out-of-fold scores to be calibrated.
+    """
+    task, rows = job.task, job.splits.rows
+    topics = np.array([bool(task.other) and label != task.other for label in task.labels], np.float32)
+    if not topics.any() or job.base or len(rows) < FEWEST_LIFTED_ROWS:
+        return 0 * topics
+    logits = problem.out_of_fold(rows, job.splits.train.facts["story"])
+    scale, lift = fit_mix(task, [logits, np.broadcast_to(topics, logits.shape)], job.targets[rows]).weights
+    return min(lift / scale, MOST_LIFT) * topics
 
 
 def restore(folder: Path, manifest: bundle.Manifest, device: str) -> None:
