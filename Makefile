@@ -1,5 +1,6 @@
 # Each target installs what it needs into .venv, at the versions in constraints.txt.
 PYTHON ?= python3
+DEVICE ?= cuda:0
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt
 REAL_DATA := $(or $(DATA),$(CNEWSCLS_DATA),../shared/data)
@@ -9,7 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-slow lint bench accuracy accuracy-encoder gpu-check dist-check
+.PHONY: demo setup test test-slow lint bench accuracy accuracy-encoder gpu-check gpu-offline dist-check
 
 demo: .venv/.installed
 	$(BIN)/python jobs/demo/demo.py "$(or $(DATA),jobs/demo/sample)" runs/demo
@@ -38,6 +39,7 @@ accuracy: .venv/.installed-bench
 	$(BIN)/python jobs/benchmarks/robustness.py "$(REAL_DATA)"
 	$(BIN)/python jobs/benchmarks/drift.py "$(REAL_DATA)"
 	$(BIN)/python jobs/benchmarks/several_labels.py "$(REAL_DATA)"
+	$(BIN)/python jobs/benchmarks/annotate.py "$(REAL_DATA)"
 
 # It downloads the real encoder, and takes about three hours on two cores.
 accuracy-encoder: .venv/.installed-bench
@@ -45,10 +47,16 @@ accuracy-encoder: .venv/.installed-bench
 	$(BIN)/python jobs/benchmarks/encoder.py "$(REAL_DATA)"
 
 gpu-check: setup
-	$(PYTEST) -m gpu
-	if [ -d "$(REAL_DATA)/cnews" ]; then $(BIN)/python jobs/benchmarks/gpu.py "$(REAL_DATA)" && \
-	$(BIN)/python jobs/benchmarks/encoder.py "$(REAL_DATA)" --device cuda; \
-	else echo "No rates measured: there is no $(REAL_DATA)/cnews. Set DATA."; fi
+	$(MAKE) gpu-offline PYTHON=$(BIN)/python
+	if [ -d "$(REAL_DATA)/cnews" ]; then $(BIN)/python jobs/benchmarks/gpu.py --data "$(REAL_DATA)" --device $(DEVICE) && \
+	$(BIN)/python jobs/benchmarks/encoder.py "$(REAL_DATA)" --device $(DEVICE); fi
+
+# It installs and downloads nothing. DEVICE=cpu rehearses it, and RATES="--rows 5000" shortens it.
+gpu-offline: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-offline: export HF_HUB_OFFLINE := 1
+gpu-offline:
+	CHECK_DEVICE=$(DEVICE) $(PYTHON) -m pytest -m gpu tests/inference/test_cuda_hardware.py
+	$(PYTHON) jobs/benchmarks/gpu.py --device $(DEVICE) $(RATES)
 
 # It makes its own environments, outside the checkout.
 dist-check:

@@ -94,6 +94,7 @@ class Shape:
     projection: int
     words: int
     labels: int
+    stride: int = 1  # the words whose embeddings are added up for each step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +121,7 @@ class NetworkSpec(StageSpec):
     def describe(self) -> str:
         return (
             f"{self.shape.layers}-layer {self.shape.cell}, embedding {self.shape.embedding_dim}, "
-            f"hidden {self.shape.hidden_size}, vocabulary {self.shape.words:,}; "
+            f"hidden {self.shape.hidden_size}, stride {self.shape.stride}, vocabulary {self.shape.words:,}; "
             f"{self.segmenter} segmenter; "
             f"reads the first {self.head_chars:,} and last {self.tail_chars:,} characters"
         )

@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "jobs" / "demo" / "sample"
 PINS = ("--constraint", ROOT / "constraints.txt")
 NOBODY = 65534
+USERS_EXTRAS = ("dask", "encoder", "excel", "llm", "pages")
 
 
 def run(*command: str | Path, **options: Any) -> None:
@@ -158,7 +159,7 @@ class Cases:
         """Each lower bound as an exact version. The tests run too, since the commands use less."""
         project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
         extras = project["optional-dependencies"]
-        needs = [*project["dependencies"], *extras["dask"], *extras["excel"]]
+        needs = [*project["dependencies"], *(need for name in USERS_EXTRAS for need in extras[name])]
         user = Newcomer(self.scratch / "lowest")
         user.install(f"{self.built}[dev]", *(need.replace(">=", "==") for need in needs))
         user.walk()

@@ -22,7 +22,7 @@ GROUPS = {
     "The run": "config resume overwrite device seed help",
     "Reading files": " ".join(field_types(ReadOptions)),
     "Text and words": "clean max_chars max_tokens segmenter pkuseg_model user_dict vocab_size min_count",
-    "Recurrent networks": "cell layers embedding_dim hidden_size projection vectors window",
+    "Recurrent networks": "cell layers embedding_dim hidden_size stride projection vectors window",
     "Optimisation": "epochs patience batch_size learning_rate warmup_steps clip_norm dropout",
 }
 

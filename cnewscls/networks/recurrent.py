@@ -27,6 +27,7 @@ class Encoding(NamedTuple):
     embedded: Tensor  # [batch, steps, embedding]
     states: Tensor  # [batch, steps, 2 * hidden]: forward, then backward
     padding: Tensor  # [batch, steps, 1], True past a row's end
+    lengths: Tensor  # in steps
 
 
 class Encoder(nn.Module):
@@ -38,16 +39,25 @@ class Encoder(nn.Module):
             CELLS[shape.cell](width, shape.hidden_size, batch_first=True, bidirectional=True)  # type: ignore[call-arg,arg-type]
             for width in widths
         )
-        self.dropout = nn.Dropout(dropout)
+        self.dropout, self.stride = nn.Dropout(dropout), shape.stride
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Encoding:
         """`lengths` stays on the host, where cuDNN wants it."""
         run = packed if ids.is_cuda else two_one_way
-        states = embedded = self.dropout(self.embedding(ids))
+        if (stride := self.stride) == 1:
+            embedded = self.embedding(ids)
+        else:  # padding's embedding is zero, so a row's last step is the same in any batch
+            steps = (ids.shape[1] + stride - 1) // stride
+            groups = nn.functional.pad(ids, (0, stride - 1), value=PAD)[:, : steps * stride].unflatten(
+                1, (steps, stride)
+            )
+            embedded = self.embedding(groups.movedim(2, 0)).sum(dim=0) * stride**-0.5
+            ids, lengths = groups[:, :, 0], (lengths + stride - 1) // stride
+        states = embedded = self.dropout(embedded)
         for depth, layer in enumerate(self.layers):
             inputs = self.dropout(states) if depth else states
             states = run(layer, inputs, lengths) if isinstance(layer, nn.RNNBase) else layer(inputs, lengths)
-        return Encoding(embedded, states, (ids == PAD).unsqueeze(2))
+        return Encoding(embedded, states, (ids == PAD).unsqueeze(2), lengths)
 
 
 class TextRNN(nn.Module):
@@ -60,7 +70,7 @@ class TextRNN(nn.Module):
         self.output = nn.Linear(2 * shape.hidden_size, shape.labels)
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
-        states = self.encoder(ids, lengths).states
+        _, states, _, lengths = self.encoder(ids, lengths)
         half, ends = states.shape[2] // 2, (lengths.long() - 1).to(ids.device)
         last = states.gather(1, ends[:, None, None].expand(-1, 1, half))[:, 0]
         return self.output(self.dropout(torch.cat([last, states[:, 0][:, half:]], dim=1)))
@@ -78,7 +88,7 @@ class TextRNNAttention(nn.Module):
         self.output = nn.Linear(HEAD_SIZE, shape.labels)
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
-        _, states, padding = self.encoder(ids, lengths)
+        _, states, padding, _ = self.encoder(ids, lengths)
         weights = (states.tanh() @ self.query).masked_fill(padding, -torch.inf).mT.softmax(dim=2)
         return self.output(self.hidden(self.dropout((weights @ states).squeeze(1).relu())))
 
@@ -95,7 +105,7 @@ class TextRCNN(nn.Module):
         self.output = nn.Linear(shape.projection or width, shape.labels)
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
-        embedded, states, padding = self.encoder(ids, lengths)
+        embedded, states, padding, _ = self.encoder(ids, lengths)
         steps = torch.cat([embedded, states], dim=2)
         if self.projection:
             steps = self.projection(steps)

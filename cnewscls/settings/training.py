@@ -79,6 +79,9 @@ class TrainSettings(LabelOptions, SegmenterOptions):
     hidden_size: int | None = setting(
         None, "The state size of each direction.  [default: 64; 32 in a cascade]", low=1
     )
+    stride: int | None = setting(
+        None, "Add up this many words' embeddings for each recurrent step." + BY_DATA, low=1, high=16
+    )
     projection: int = setting(0, "For TextRCNN: project to this size, with tanh. 0 is ReLU alone.", low=0)
     dropout: float | None = setting(
         None, "Dropout on embeddings, between layers and after pooling." + BY_DATA, low=0, high=0.99

@@ -10,7 +10,8 @@ from cnewscls.errors import ModelError, UsageError
 
 # Settings that a new run could change only by throwing the old weights away.
 FIXED = {
-    *("arch", "cascade", "cell", "layers", "embedding_dim", "hidden_size", "projection", "multi_label"),
+    *("arch", "cascade", "cell", "layers", "embedding_dim", "hidden_size", "stride", "projection"),
+    "multi_label",
     *("clean", "segmenter", "split_unknown", "pkuseg_model", "user_dict", "ngram_bits", "ngram_lead"),
 }
 KEPT = (
@@ -57,6 +58,8 @@ class BaseModel:
 
     def inherited(self, given: dict[str, Any]) -> dict[str, Any]:
         theirs = dict(self.manifest.settings)
+        if network := self.manifest.stage(bundle.NetworkSpec):
+            theirs["stride"] = network.shape.stride
         for name in sorted(FIXED & given.keys()):
             if given[name] is not None and theirs.get(name) not in (given[name], disguised(given[name])):
                 raise UsageError(

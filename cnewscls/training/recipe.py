@@ -28,6 +28,7 @@ class Recipe:
     network_share: float
     embedding_dim: int
     hidden_size: int
+    stride: int
     max_chars: int
     max_tokens: int
     min_count: int
@@ -75,6 +76,7 @@ def make_recipe(settings: TrainSettings, train: Corpus, labels: int) -> Recipe:
         # Each label needs a column of its own, for the teacher's weights, to be learnt from few rows.
         embedding_dim=max(64, 8 * math.ceil(labels / 4)) if settings.multi_label and labels <= 128 else 64,
         hidden_size=32 if settings.cascade else 64,
+        stride=1,
         max_chars=chars,
         max_tokens=chars,
         min_count=3 if rows > 1000 else 2,

@@ -20,6 +20,7 @@ from typing import Any
 from datasets import find, print_table, read, run
 
 import cnewscls
+from cnewscls.annotating.question import TEXT_CHARS
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.annotating.server import serving
@@ -44,7 +45,8 @@ def scores(pool: Pairs, test: Pairs, classes: Path, rows: int, draw: int, exampl
     With `examples`, so many rows of the one topic are known from the start.
     """
     pool = random.Random(draw).sample(pool, len(pool) if draw == 0 else len(pool) * 19 // 20)
-    with tempfile.TemporaryDirectory() as name, serving({text: label for label, text in pool}.get) as server:
+    replay = {text[:TEXT_CHARS]: label for label, text in pool}.get
+    with tempfile.TemporaryDirectory() as name, serving(replay) as server:
         folder, header = Path(name), ["label", "text"]
         found = [row for row in pool if row[0] != "其他"][:examples]
         known = [table(folder / "known.csv", header, found)] if examples else []

@@ -46,7 +46,7 @@ def write(name: str, rows: list[tuple[str, str]]) -> Path:
 
 def repeated(data: Path, name: str, rows: int) -> Path:
     """The shuffled test split, over and over. Without a dictionary, repeats cost what new rows would."""
-    path = RUNS / f"{name}-{rows}.parquet"
+    path = RUNS / f"{data.name}-{name}-{rows}.parquet"
     if not path.exists():
         labels, texts = read(find(data, name, "test"))
         table = pa.table({"gold": labels, "text": texts})

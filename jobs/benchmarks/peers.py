@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fasttext
 import fasttext_peer
+import model2vec_peer
 import pyarrow as pa
 from datasets import RUNS, find, read
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -23,6 +24,15 @@ def fasttext_model(data: Path, name: str) -> Path:
     if not path.exists():
         fasttext_peer.train(*read(find(data, name, "train")), path, usable_cores())
     return path
+
+
+def model2vec_model(data: Path, name: str) -> Path:
+    vectors, head = RUNS / "model2vec", RUNS / f"{name}-model2vec.npz"
+    if not vectors.exists():
+        model2vec_peer.make_vectors(vectors)
+    if not head.exists():
+        model2vec_peer.train(*read(find(data, name, "train")), head)
+    return head
 
 
 def peer_labels(data: Path, name: str, peer: str) -> list[str]:

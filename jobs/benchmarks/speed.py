@@ -1,4 +1,4 @@
-"""Rates of whole processes, Parquet in and out, beside rjieba + fastText and a plain copy.
+"""Rates of whole processes, Parquet in and out, beside rjieba + fastText, model2vec and a plain copy.
 
     python jobs/benchmarks/speed.py DATA [--rounds 5] [--plot FILE.png]
 
@@ -6,35 +6,32 @@ Models that are not yet in runs/benchmarks are trained first.
 """
 
 import argparse
-import dataclasses
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
-import threads
-from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, run, trained, variant
-from peers import fasttext_model
+from datasets import CNEWSCLS, RUNS, find, model, print_table, read, repeated, run, trained
+from peers import fasttext_model, model2vec_model
 from pyarrow import csv
 from timing import OUT, Job, interleave, ours, script
 
-from cnewscls.bundle import Manifest
 from cnewscls.settings.machine import usable_cores
 from cnewscls.text.pkuseg import archive, source
 
 HERE = Path(__file__).parent
-FIRST_RELEASE = "976f06d"
+ARTICLES = 250_000  # enough that start-up does not decide
 RATIOS = [
     ("Articles, cascade", "Articles, rjieba + fastText"),
     ("Headlines, cascade", "Headlines, rjieba + fastText"),
     ("Articles, plain copy", "Articles, ngram"),
     ("Headlines, cascade", "Headlines, cascade, CSV in"),
     ("Headlines, cascade", "Headlines, cascade, JSON Lines in"),
-    ("Articles, default network", "Articles, default network, first release"),
+    ("Articles, default network", "Articles, rjieba + fastText"),
+    ("Articles, cascade", "Articles, model2vec"),
+    ("Headlines, cascade", "Headlines, model2vec"),
     ("Articles, default network", "Articles, plain script"),
     ("Articles, recipe A's size", "Articles, plain script"),
-    ("Articles, default network", "Articles, default network, one worker"),
     ("Articles, default network, int8", "Articles, default network"),
 ]
 
@@ -55,21 +52,6 @@ def library_model() -> Path:
     return folder
 
 
-def first_release() -> list[str]:
-    """The command line of that commit, taken from this checkout's history."""
-    folder = RUNS / FIRST_RELEASE
-    if not folder.exists():
-        files = subprocess.check_output(["git", "archive", FIRST_RELEASE, "cnewscls"], cwd=HERE.parent.parent)
-        folder.mkdir()
-        subprocess.run(["tar", "-xC", folder], input=files, check=True)
-    return ["env", f"PYTHONPATH={folder}", sys.executable, "-P", "-m", "cnewscls"]
-
-
-def without_early_exit(manifest: Manifest) -> Manifest:
-    """That makes it a model of format 1."""
-    return dataclasses.replace(manifest, early_exit=None)
-
-
 def as_text(path: Path) -> dict[str, Path]:
     table, lines = path.with_suffix(".csv"), path.with_suffix(".jsonl")
     if not lines.exists():
@@ -83,32 +65,32 @@ def as_text(path: Path) -> dict[str, Path]:
 
 def rate_jobs(data: Path) -> dict[str, Job]:
     jobs, cores = {}, usable_cores()
-    for title, name, rows in (("Articles", "cnews", 100_000), ("Headlines", "headlines", 1_000_000)):
+    for title, name, rows in (("Articles", "cnews", ARTICLES), ("Headlines", "headlines", 1_000_000)):
         path = repeated(data, name, rows)
         jobs[f"{title}, cascade"] = ours(model(data, name, "cascade"), path)
         jobs[f"{title}, ngram"] = ours(model(data, name, "ngram"), path)
         jobs[f"{title}, rjieba + fastText"] = script(
             "fasttext_peer.py", fasttext_model(data, name), path, OUT, cores
         )
+        few = repeated(data, name, rows // 10)
+        jobs[f"{title}, model2vec"] = script("model2vec_peer.py", model2vec_model(data, name), few, OUT)
     for name, copy in as_text(path).items():
         jobs[f"Headlines, cascade, {name} in"] = ours(model(data, "headlines", "cascade"), copy)
-    path = repeated(data, "cnews", 100_000)
+    path = repeated(data, "cnews", ARTICLES)
     jobs["Articles, ngram, without the text"] = ours(
         model(data, "cnews", "ngram"), path, "--keep-columns", "gold"
     )
     jobs["Articles, plain copy"] = Job(
-        100_000, [sys.executable, HERE / "plain_copy.py", path, OUT], scored=False
+        ARTICLES, [sys.executable, HERE / "plain_copy.py", path, OUT], scored=False
     )
-    network, path = model(data, "cnews", "textrnn-att"), repeated(data, "cnews", 20_000)
+    network = model(data, "cnews", "textrnn-att")
     run("export-onnx", "--model", network, "--precision", "int8")
     return jobs | {
         "Articles, default network": ours(network, path),
-        "Articles, default network, first release": ours(
-            variant(network, without_early_exit), path, program=first_release()
-        ),
-        "Articles, default network, one worker": ours(network, path, "--workers", 1),
         "Articles, default network, int8": ours(network, path, "--precision", "int8"),
-        "Articles, host side alone, one thread": script("host_feed.py", network, path, times_itself=True),
+        "Articles, host side alone, one thread": script(
+            "host_feed.py", network, repeated(data, "cnews", 20_000), times_itself=True
+        ),
         "Articles, recipe A's size": ours(recipe_a(data), repeated(data, "cnews", 1000)),
         "Articles, plain script": script(
             "plain_script.py", library_model(), repeated(data, "cnews", 150), OUT, times_itself=True
@@ -126,8 +108,12 @@ def plot(jobs: dict[str, Job], path: Path) -> None:
     for title, axes in zip(("Articles", "Headlines"), figure.subplots(1, 2), strict=True):
         for name, job in jobs.items():
             label = name.removeprefix(f"{title}, ")
-            if label in ("cascade", "ngram", "rjieba + fastText", "default network"):
-                axes.scatter(job.rate, job.accuracy, color="grey" if "fastText" in label else "crimson")
+            if label in ("cascade", "ngram", "rjieba + fastText", "model2vec", "default network"):
+                axes.scatter(
+                    job.rate,
+                    job.accuracy,
+                    color="grey" if label in ("rjieba + fastText", "model2vec") else "crimson",
+                )
                 axes.annotate(
                     label, (job.rate, job.accuracy), (0, 7), textcoords="offset points", ha="center"
                 )
@@ -148,13 +134,10 @@ def main() -> None:
     args = parser.parse_args()
     RUNS.mkdir(parents=True, exist_ok=True)
     jobs = rate_jobs(args.data)
-    whole, few = (
-        variant(model(args.data, "cnews", "cascade"), without_early_exit),
-        repeated(args.data, "cnews", 1000),
-    )
+    few = repeated(args.data, "cnews", 1000)
     interleave(
-        {"Warm-up": ours(whole, few), "The first release's": ours(whole, few, program=first_release())}, 1
-    )
+        {name: ours(model(args.data, "cnews", name), few) for name in ("ngram", "textrnn-att")}, 1
+    )  # to warm up
     jobs["Articles, recipe A's size"].scored = False
     print_table(interleave(jobs, args.rounds))
     print_table(
@@ -170,7 +153,6 @@ def main() -> None:
         for name, found in timed.items()
     )
     print_table([["Microseconds a row", *stages], *micro])
-    threads.main(str(model(args.data, "cnews", "ngram")), str(repeated(args.data, "cnews", 100_000)))
     plot(jobs, args.plot)
     OUT.unlink(missing_ok=True)
 

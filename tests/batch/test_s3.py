@@ -1,5 +1,8 @@
 """moto's S3 server on 127.0.0.1, always addressed by an explicit endpoint."""
 
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
 import pyarrow.parquet as pq
 import pytest
 from pyarrow.fs import FileSelector
@@ -120,3 +123,25 @@ def test_a_finished_object_that_cannot_be_moved_is_kept_and_named(uri, monkeypat
         sink.write(b"rows")
     [kept] = keys(uri("kept"))
     assert f"kept as news/kept/{kept}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("option", "host"), [("", "localhost"), ("&force_virtual_addressing=true", "news.localhost")]
+)
+def test_a_store_that_wants_the_bucket_in_the_host_name_gets_it_there(uri, option, host):
+    hosts = set()
+
+    class Store(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            hosts.add(self.headers["host"].partition(":")[0])
+            self.send_response(200)
+            self.send_header("content-length", 0)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Store) as store:
+        threading.Thread(target=store.serve_forever, daemon=True).start()
+        query = f"endpoint_override=localhost:{store.server_port}&scheme=http&region=us-east-1{option}"
+        filesystem, path = resolve(f"s3://news/in.parquet?{query}")
+        assert filesystem.get_file_info(path).is_file
+        store.shutdown()
+    assert hosts == {host}

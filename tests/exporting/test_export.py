@@ -23,18 +23,22 @@ def model(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arch", "projection", "cell", "layers", "precision"),
+    ("arch", "projection", "cell", "layers", "stride", "precision"),
     [
-        ("textrnn", 0, "gru", 2, "fp32"),
-        ("textrnn", 0, "lstm", 1, "fp16"),
-        ("textrnn-att", 0, "rnn", 2, "fp32"),
-        ("textrcnn", 7, "lstm", 2, "fp32"),
-        ("textrcnn", 0, "gru", 1, "fp16"),
+        ("textrnn", 0, "gru", 2, 3, "fp32"),
+        ("textrnn", 0, "lstm", 1, 1, "fp16"),
+        ("textrnn-att", 0, "rnn", 2, 4, "fp32"),
+        ("textrcnn", 7, "lstm", 2, 1, "fp32"),
+        ("textrcnn", 0, "gru", 1, 2, "fp16"),
     ],
 )
-def test_the_graph_equals_the_network_with_one_fused_node_a_layer(arch, projection, cell, layers, precision):
+def test_the_graph_equals_the_network_with_one_fused_node_a_layer(
+    arch, projection, cell, layers, stride, precision
+):
     torch.manual_seed(0)
-    network = recurrent.build_network(bundle.Shape(arch, cell, layers, 6, 5, projection, 30, 4)).eval()
+    network = recurrent.build_network(
+        bundle.Shape(arch, cell, layers, 6, 5, projection, 30, 4, stride)
+    ).eval()
     if arch == "textrnn-att":
         torch.nn.init.normal_(network.query)
     traced = trace_network(network, precision)
@@ -42,7 +46,7 @@ def test_the_graph_equals_the_network_with_one_fused_node_a_layer(arch, projecti
     fused = [node for node in traced.graph.graph.node if node.op_type == cell.upper()]
     constants = {tensor.name for tensor in traced.graph.graph.initializer}
     assert (traced.graph.producer_name, len(fused)) == ("pytorch", layers)
-    assert all(node.input[4] == "lengths" and set(node.input[1:4]) <= constants for node in fused)
+    assert all(node.input[4] and set(node.input[1:4]) <= constants for node in fused)
     runner = open_graph(traced.graph.SerializeToString(), "cpu", precision, 1)
     assert export.check_parity(runner, traced, precision) < (1e-5 if precision == "fp32" else 1e-2)
 

@@ -1,13 +1,16 @@
-"""The CUDA path on a real GPU: `make gpu-check`. Without a GPU these fail; they never skip."""
+"""The CUDA path on a real GPU: `make gpu-check`. Without a GPU these fail.
+
+With CHECK_DEVICE=cpu they are rehearsed on the CPU, which shows only that they can run.
+"""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 
 import cnewscls
 from cnewscls import Classifier, bundle
@@ -17,10 +20,13 @@ from cnewscls.text.rows import Ids
 from cnewscls.training.devices import TorchRunner
 from cnewscls.training.stages.network import load_network
 from tests.conftest import train_encoder
+from tests.training.paths import PATHS, Trainer
 
 pytestmark = pytest.mark.gpu
 
-DEVICE, PROVIDER = "cuda:0", "CUDAExecutionProvider"
+DEVICE = os.environ.get("CHECK_DEVICE", "cuda:0")
+PROVIDER = "CPUExecutionProvider" if DEVICE == "cpu" else "CUDAExecutionProvider"
+not_rehearsed = pytest.mark.skipif(DEVICE == "cpu", reason="it means nothing on a CPU")
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}  # of a probability, against fp32 on the CPU
 LAYERS = 2
 NETWORKS = [
@@ -38,7 +44,7 @@ def texts(sample_rows):
 @pytest.fixture(scope="module", params=NETWORKS, ids="-".join)
 def network(request, train_tiny, tmp_path_factory):
     (arch, cell), folder = request.param, tmp_path_factory.mktemp("network") / "model"
-    train_tiny(folder, arch=arch, cell=cell, layers=LAYERS, device="cpu")
+    train_tiny(folder, arch=arch, cell=cell, layers=LAYERS, stride=1 + (cell == "lstm"), device="cpu")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             bundle.StageSpec, "MIN_AGREEMENT", 0.9
@@ -88,8 +94,8 @@ def test_an_encoder_is_tuned_and_served_on_the_gpu(tiny_encoder, precision, text
     metrics = train_encoder(tmp_path, tiny_encoder, device=DEVICE)
     assert metrics["validation"]["accuracy"] > 0.4  # chance is one in six
     report = cnewscls.export_onnx(tmp_path, precision=precision)[precision]
-    assert report.get("arithmetic_checked", True)
-    assert set(providers_of(tmp_path, precision, "Softmax")) <= {PROVIDER}
+    assert report.get("arithmetic_checked", DEVICE != "cpu") == (DEVICE != "cpu")
+    assert set(providers_of(tmp_path, precision, "Attention")) == {PROVIDER}
     found = Classifier.load(tmp_path, DEVICE, precision).predict_proba(texts)
     np.testing.assert_allclose(found, on_the_cpu(tmp_path, texts), atol=TOLERANCE[precision])
 
@@ -99,6 +105,13 @@ def test_an_encoder_teaches_on_the_gpu(tiny_encoder, few_labels, tmp_path):
     assert metrics["test"]["accuracy"] > 0.4
 
 
+@pytest.mark.parametrize("name", PATHS)
+def test_every_training_path_runs_on_the_gpu(name, tiny_encoder, few_labels, tmp_path):
+    trainer = Trainer(tmp_path, DEVICE, tiny_encoder, few_labels)
+    trainer.check(PATHS[name](trainer))
+
+
+@not_rehearsed
 def test_the_ngram_graph_runs_on_the_gpu_and_agrees_with_the_kernel(model_of, texts):
     folder = model_of("ngram")
     assert providers_of(folder, "fp32", "ReduceL2") == [PROVIDER]
@@ -110,10 +123,10 @@ def test_the_ngram_graph_runs_on_the_gpu_and_agrees_with_the_kernel(model_of, te
 def test_a_network_trained_on_the_gpu_learns_and_serves_on_a_cpu(
     arch, cell, train_tiny, sample_rows, tmp_path
 ):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
     train_tiny(tmp_path / "model", arch=arch, cell=cell, device=DEVICE)
-    assert torch.cuda.max_memory_allocated() > before
+    assert f"Training {arch} on {DEVICE}" in (tmp_path / "model" / "training" / "train.log").read_text(
+        "utf-8"
+    )
     cnewscls.export_onnx(tmp_path / "model")
     labels, texts = zip(*sample_rows, strict=True)
     answers = [row.label for row in Classifier.load(tmp_path / "model", "cpu").predict(texts)]
@@ -130,6 +143,7 @@ def test_classify_takes_the_gpu_by_itself(tiny_cascade, texts, run_cli, tmp_path
     )
 
 
+@not_rehearsed
 def test_info_says_that_cuda_works(run_cli, tmp_path):
     facts = json.loads(run_cli("info", "--json", cwd=tmp_path).stdout)["cuda"]
     assert facts["inference"] == facts["training"] == {"works": True, "reason": None}

@@ -11,9 +11,9 @@ LENGTHS = np.array([9, 1, 4, 9, 2])
 IDS = Ids(np.random.default_rng(0).integers(1, 30, LENGTHS.sum()), offsets_of(LENGTHS))
 
 
-def network_of(arch, cell="lstm", layers=1, projection=0):
+def network_of(arch, cell="lstm", layers=1, projection=0, stride=1):
     torch.manual_seed(0)
-    network = build_network(Shape(arch, cell, layers, 6, 5, projection, 30, 4), dropout=0.3).eval()
+    network = build_network(Shape(arch, cell, layers, 6, 5, projection, 30, 4, stride), dropout=0.3).eval()
     if arch == "textrnn-att":
         assert not network.query.any()
         torch.nn.init.normal_(network.query)
@@ -24,8 +24,9 @@ def network_of(arch, cell="lstm", layers=1, projection=0):
 @pytest.mark.parametrize(
     ("arch", "projection"), [("textrnn", 0), ("textrnn-att", 0), ("textrcnn", 0), ("textrcnn", 7)]
 )
-def test_padding_never_reaches_a_result(arch, projection, cell):
-    network = network_of(arch, cell, 2, projection)
+@pytest.mark.parametrize("stride", [1, 4])
+def test_padding_never_reaches_a_result(arch, projection, cell, stride):
+    network = network_of(arch, cell, 2, projection, stride)
     alone = [forward(network, *IDS.padded(np.array([row]))) for row in range(len(LENGTHS))]
     together = forward(network, *IDS.padded(np.arange(len(LENGTHS))))
     torch.testing.assert_close(together, torch.cat(alone), atol=1e-5, rtol=0)
@@ -58,3 +59,10 @@ def test_each_architecture_computes_its_definition(arch):
     else:
         pooled = torch.cat([embedded, states], 2).relu().amax(1)
     torch.testing.assert_close(network(ids, torch.tensor([4])), network.output(pooled))
+
+
+def test_with_a_stride_every_word_still_counts():
+    network, ids, length = network_of("textrnn-att", stride=4), torch.arange(2, 11)[None], torch.tensor([9])
+    for place in range(9):
+        changed = ids.index_fill(1, torch.tensor([place]), 20)
+        assert not torch.allclose(network(changed, length), network(ids, length))

@@ -141,7 +141,7 @@ def _new_network(
             f"{settings.vectors} has {given[1].shape[1]} numbers a word, but --embedding-dim is {size}."
         )
     sizes = (settings.layers, size, recipe.hidden_size, settings.projection, len(vocabulary))
-    shape = bundle.Shape(settings.arch, settings.cell, *sizes, len(job.task.labels))
+    shape = bundle.Shape(settings.arch, settings.cell, *sizes, len(job.task.labels), recipe.stride)
     devices.seed(job.device, settings.seed)
     network = build_network(shape, recipe.dropout)
     loop.start_from_priors(network.output, job)
