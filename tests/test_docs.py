@@ -2,7 +2,7 @@
 
 A page's `sh` and `python` blocks run in order, in a scratch folder. Its Python blocks share their names;
 each shell block has a shell of its own. Lines that install or call make are checked instead of run.
-A tiny encoder stands in for the real one, except in the slow test.
+A tiny encoder stands in for the real one, except in the slow test, and a replaying server for the LLM.
 """
 
 import csv
@@ -23,7 +23,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from cnewscls.settings.training import DEFAULT_ENCODER
-from tests.conftest import SCRIPT_PATH
+from tests.annotating.server import serving
+from tests.conftest import SCRIPT_PATH, read_sample
 
 ROOT = Path(__file__).parent.parent
 ENGLISH = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "export" / "README.md"])
@@ -77,6 +78,10 @@ def unknown_in(line):
     return extras - set(project["optional-dependencies"]) | files
 
 
+def sport_or_other(label):
+    return label if label == "体育" else "其他"
+
+
 @pytest.fixture
 def scratch(tmp_path, tiny_model, sample_rows):
     folders = {
@@ -88,7 +93,8 @@ def scratch(tmp_path, tiny_model, sample_rows):
     for name, source in folders.items():
         shutil.copytree(source, tmp_path / name)
     texts = [text for _, text in sample_rows]
-    pq.write_table(pa.table({"id": range(len(texts)), "text": texts}), tmp_path / "in.parquet")
+    origins = {"source": ["晚报", "日报"] * 120, "published": ["2026-01-01 08:00", "2026-01-02 08:00"] * 120}
+    pq.write_table(pa.table({"id": range(len(texts)), "text": texts, **origins}), tmp_path / "in.parquet")
     # It also stands for a new feed, so its texts must not be those of the training file.
     published = [
         (label, f"本报讯：{text}", "晚报" if place % 5 < 2 else "日报")
@@ -100,7 +106,8 @@ def scratch(tmp_path, tiny_model, sample_rows):
         "labelled.csv": [("label", "text", "publisher"), *published],
         "few.csv": [("label", "text"), *sample_rows[:30]],
         "events.csv": [("label", "text"), *events[::2]],
-        "events-val.csv": [("label", "text"), *events[1::2]],
+        "found.csv": [("label", "text"), *[row for row in sample_rows if row[0] == "体育"][:20]],
+        "checked.csv": [("label", "text"), *((sport_or_other(label), text) for label, text in read_sample("val"))],
     }
     for name, rows in tables.items():
         with (tmp_path / name).open("w", encoding="utf-8", newline="") as file:
@@ -148,14 +155,17 @@ def run_page(page, scratch):
     arguments = [part for block in runnable_blocks(page) for part in block]
     env = os.environ | {"PATH": SCRIPT_PATH}
     env.pop("CNEWSCLS_MODEL", None)
-    command = [sys.executable, "-c", DRIVER, *arguments]
-    done = subprocess.run(
-        command, cwd=scratch, env=env, input="", capture_output=True, encoding="utf-8", timeout=900
-    )
+    answers = {text: label if label in ("体育", "财经") else "其他" for label, text in read_sample("train")}
+    with serving(answers.get) as server:
+        arguments = [re.sub(r"(?<=--llm-url )\S+", server.url, part) for part in arguments]
+        command = [sys.executable, "-c", DRIVER, *arguments]
+        done = subprocess.run(
+            command, cwd=scratch, env=env, input="", capture_output=True, encoding="utf-8", timeout=900
+        )
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("page", [*ENGLISH, *CHINESE], ids=name_of)
+@pytest.mark.parametrize("page", [*ENGLISH, *CHINESE, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_and_make_targets_exist(page):
     prose = prose_of(page)
     broken = [line for line in re.findall(r"`(make [^`]+)`", prose) if unknown_in(line)]
