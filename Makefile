@@ -44,6 +44,7 @@ accuracy: .venv/.installed-bench
 # It downloads the real encoder, and takes about three hours on two cores.
 accuracy-encoder: .venv/.installed-bench
 	$(BIN)/python jobs/benchmarks/few_labels.py "$(REAL_DATA)"
+	$(BIN)/python jobs/benchmarks/small_classes.py "$(REAL_DATA)"
 	$(BIN)/python jobs/benchmarks/encoder.py "$(REAL_DATA)"
 
 gpu-check: setup

@@ -107,7 +107,10 @@ def scratch(tmp_path, tiny_model, sample_rows):
         "few.csv": [("label", "text"), *sample_rows[:30]],
         "events.csv": [("label", "text"), *events[::2]],
         "found.csv": [("label", "text"), *[row for row in sample_rows if row[0] == "体育"][:20]],
-        "checked.csv": [("label", "text"), *((sport_or_other(label), text) for label, text in read_sample("val"))],
+        "checked.csv": [
+            ("label", "text"),
+            *((sport_or_other(label), text) for label, text in read_sample("val")),
+        ],
     }
     for name, rows in tables.items():
         with (tmp_path / name).open("w", encoding="utf-8", newline="") as file:

@@ -16,7 +16,7 @@ from cnewscls.formats.labelled import read_labelled
 from cnewscls.formats.sheets import COLUMNS, text_key, without_cut_marker
 from cnewscls.settings.reading import ReadOptions
 from tests.batch.jobs import BATCH, make_table, names_in, write
-from tests.conftest import read_sample
+from tests.conftest import read_sample, write_rows
 
 AWKWARD = [
     "=1+1",
@@ -278,3 +278,30 @@ def test_a_text_is_recognised_after_a_save_as_gbk():
     saved = [text.encode("gbk", "replace").decode("gbk") for text in texts[:3]]
     assert list(map(text_key, saved)) == list(map(text_key, texts[:3]))
     assert len(set(map(text_key, texts))) == len(texts)
+
+
+@pytest.mark.slow
+def test_the_interval_of_an_each_class_sheet_holds_the_truth(review, invoke, real_data, tmp_path):
+    """On a feed with classes of 1 to 40%, and a model that is about four fifths right."""
+    rows = pa.input_stream(real_data / "headlines" / "test.txt.zst").read().decode().splitlines()
+    by_class = {}
+    for label, text in (row.split("\t", 1) for row in rows):
+        by_class.setdefault(label, []).append(text)
+    sizes = dict(zip(by_class, (800, 500, 250, 150, 100, 80, 40, 30, 25, 20), strict=True))
+    gold = {text: label for label, texts in by_class.items() for text in texts[: sizes[label]]}
+    train = [(label, text) for label, texts in by_class.items() for text in texts[800:]]
+    cnewscls.train(write_rows(tmp_path / "train.txt", train), model="model", arch="ngram")
+    cnewscls.export_onnx("model")
+    found = cnewscls.Classifier.load("model").predict(list(gold))
+    truth = sum(one.label == label for one, label in zip(found, gold.values(), strict=True)) / len(gold)
+    write(pa.table({"text": list(gold)}), tmp_path / "in.parquet")
+    held = 0
+    for seed in range(100):
+        review("in.parquet", "check.csv", model="model", each_class=True, rows=240, seed=seed, overwrite=True)
+        fill("check.csv", lambda row: gold[row["text"]])
+        low, high = json.loads(invoke("evaluate", "check.csv", "--model", "model", "--json").stdout)[
+            "accuracy_interval"
+        ]
+        held += low <= truth <= high
+    print(f"The accuracy is {truth:.1%}, and {held} of 100 intervals hold it.")
+    assert held >= 90

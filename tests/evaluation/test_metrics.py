@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,8 +7,16 @@ from scipy.stats import binomtest
 from sklearn import metrics as reference
 
 from cnewscls.evaluation.comparison import compare
-from cnewscls.evaluation.metrics import AGREEMENT, TRAINING_FIT, Answers, interval, mcnemar, measure
-from cnewscls.evaluation.thresholds import precision_thresholds, threshold_for
+from cnewscls.evaluation.metrics import (
+    AGREEMENT,
+    TRAINING_FIT,
+    Answers,
+    class_scores,
+    interval,
+    mcnemar,
+    measure,
+)
+from cnewscls.evaluation.thresholds import precision_thresholds, recall_thresholds, threshold_for
 from cnewscls.task import MultiLabelTask, Task
 from tests.conftest import one_each
 
@@ -174,3 +183,29 @@ def test_each_labels_threshold_holds_on_other_rows_and_a_hopeless_label_keeps_no
     for place, label in enumerate(LABELS[:2]):
         kept = (other.best == place) & (other.confidence >= found[label]["threshold"])
         assert interval(other.right[kept].mean(), kept.sum())[1] >= 0.9
+
+
+def test_a_model_that_is_better_in_all_but_has_lost_a_class_is_worse():
+    gold = np.repeat([0, 1, 2], [8, 100, 100])
+    old, new = np.where(np.arange(208) < 158, gold, 1), np.maximum(gold, 1)
+    result = compare(
+        *(Answers.of(one_each(np.array(LABELS)[gold]), np.eye(3)[said], TASK) for said in (new, old))
+    )
+    assert (result["fixed"], result["broken"], result["verdict"]) == (50, 8, "worse")
+    assert result["lost_classes"] == {"体育": {"old_recall": 1, "recall": 0}}
+
+
+def test_a_threshold_for_recall_lets_a_topic_overtake_the_other_class():
+    random, task = np.random.default_rng(0), Task(("体育", "其他"), other="其他")
+
+    def answers(task):
+        chance = random.beta(0.5, 3, 4000)
+        gold = np.where(random.random(4000) < chance, "体育", "其他")
+        return Answers.of(one_each(gold), np.column_stack([chance, 1 - chance]).astype(np.float32), task)
+
+    threshold = recall_thresholds(answers(task), 0.9)["体育"]["threshold"]
+    usual, lowered = (
+        class_scores(answers(one))["体育"]["recall"]
+        for one in (task, replace(task, thresholds=(threshold, 0)))
+    )
+    assert usual < 0.5 and 0.88 < lowered < 0.95

@@ -215,3 +215,29 @@ def test_a_full_gpu_is_reported_with_the_flags_that_help(train_tiny, tmp_path, m
     monkeypatch.setattr(loop, "forward", full)
     with pytest.raises(DeviceError, match=r"out of memory\. Lower --batch-size or --window"):
         train_tiny(tmp_path)
+
+
+def test_reprints_of_a_story_stay_on_one_side(sample_rows, tmp_path):
+    draw, letters = random.Random(0), sorted(set("".join(text for _, text in sample_rows)))
+    stories = [(draw.choice("甲乙丙丁"), "".join(draw.choices(letters, k=40))) for _ in range(400)]
+    rows = [
+        (label, form.format(text)) for label, text in stories for form in ("{}", "{}_晨报网", "【转载】{}")
+    ]
+    assert (
+        train_ngram(tmp_path / "model", write_rows(tmp_path / "rows.txt", rows))["validation"]["accuracy"]
+        < 0.5
+    )
+
+
+def test_a_score_on_the_training_rows_is_no_accuracy(sample_rows, tmp_path):
+    scores = train_ngram(tmp_path / "model", write_rows(tmp_path / "rows.txt", sample_rows[:18]))[
+        "validation"
+    ]
+    assert "accuracy" not in scores and scores["training_fit"] == 1
+
+
+def test_a_few_new_rows_do_not_replace_a_models_calibration(model_of, sample_rows, tmp_path):
+    new = write_rows(tmp_path / "new.txt", [(label, text[::-1]) for label, text in sample_rows[:30]])
+    cnewscls.train(new, init_from=model_of("ngram"), model=tmp_path / "model")
+    old, now = (bundle.read_manifest(model).stages[0] for model in (model_of("ngram"), tmp_path / "model"))
+    assert now.temperature == old.temperature
