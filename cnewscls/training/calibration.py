@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from cnewscls.task import MultiLabelTask, Task
+from cnewscls.task import MultiLabelTask, Task, softmax
 
 WEIGHT_RANGE = (1e-3, 50.0)
 LEAST_GAIN = 0.0005  # in accuracy, for a second stage to be worth its time
@@ -68,6 +68,14 @@ def fit_mix(
     bounds = [WEIGHT_RANGE] * len(stages) + [(-30, 30) if task.multi_label else (0, 0)]
     *factors, offset = minimize(loss, [1.0] * len(stages) + [0.0], jac=True, bounds=bounds).x.tolist()
     return Mix(factors, offset)
+
+
+def matching_temperature(logits: np.ndarray, right: np.ndarray, weights: np.ndarray) -> float:
+    """The one at which the mean confidence is the share of right answers. It is for one label a row."""
+
+    tried = np.geomspace(1 / WEIGHT_RANGE[1], 20, 200)
+    gaps = [abs(weights @ (softmax(logits / each).max(axis=1) - right)) for each in tried]
+    return float(tried[np.argmin(gaps)])
 
 
 def fit_cascade(

@@ -29,7 +29,7 @@ NGRAM_WEIGHT = 0.5
 PRIOR_ROWS = 2  # what the teachers know of a class counts as much as this many of its labelled rows
 BALANCE = 0.5  # a row's weight falls by this power of its class's size, or each round would shrink small ones
 SHRINKAGE = 0.01  # of the features' covariance, where a topic is told from the whole crawl
-OTHER_ABOVE = 1.5  # a row is of a named topic where the name fits it this many deviations above the mean
+TOPIC_SHARE = 0.08  # of the crawl, which a topic is taken to have if only its name tells it from `other`
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,13 @@ class Knowledge:
     def known(self) -> np.ndarray:
         """The classes that a teacher knows."""
         return ~np.isnan(self.prior[0])
+
+    @cached_property
+    def other_score(self) -> float:
+        """The prior below which a row is none of the known classes."""
+        topics = np.count_nonzero(self.known)
+        share = max(1 - TOPIC_SHARE * topics, 1 / (topics + 1))
+        return float(np.quantile(self.prior[:, self.known].max(axis=1), share)) if topics else 0.0
 
     @cached_property
     def without_labels(self) -> np.ndarray:
@@ -161,7 +168,7 @@ class Labelling:
         if self.lacks_other:
             return self._against_the_crawl()
         if not len(self.seeds):
-            return _standardised(np.where(known.known, known.prior, OTHER_ABOVE * self.possible))
+            return _standardised(np.where(known.known, known.prior, known.other_score * self.possible))
         none = np.zeros(len(known.read), np.bool_)
         blank = np.zeros((len(none), len(self.possible)), np.float32)
         rows_a_class = len(self.seeds) / np.count_nonzero(self.possible)
@@ -179,7 +186,7 @@ class Labelling:
         topic's share of the crawl is twice the share above that median.
         """
         known = self.knowledge
-        scores = np.where(known.known, known.prior - OTHER_ABOVE, 0)
+        scores = np.where(known.known, known.prior - known.other_score, 0)
         features = known.features - known.features.mean(axis=0)
         spread = features.T @ features / len(features)
         whitened = features @ np.linalg.inv(spread + SHRINKAGE * np.eye(len(spread)))

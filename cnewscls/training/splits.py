@@ -43,6 +43,7 @@ class Splits:
     held: Corpus | None  # more rows for fitting a cascade, where validation has few
     test: Corpus | None
     crawl_probe: Probe | None = None  # a taught model is calibrated on its crawl
+    soft: np.ndarray | None = None  # the teacher's probabilities for each of `train`; NaN for labelled rows
 
     @property
     def probe(self) -> Probe:

@@ -6,6 +6,7 @@ the weight table alone, however many rows there are. A stored matrix of ten time
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -31,6 +32,7 @@ SHRINK_MARGIN = 0.1  # a row this far beyond every margin leaves the active set 
 FULL_PASS_EVERY = 4
 ROWS_A_CALL = 20_000  # Ctrl-C is noticed between calls
 FOLDS = 4
+LEAST_ODDS = 0.02  # against the best label; the two margins are this far apart
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Problem:
     use_idf: bool
     seed: int = 0
     base: NgramModel | None = None  # its weights are those that regularisation pulls towards
+    soft: np.ndarray | None = None  # probabilities to aim at in place of `targets`; NaN in a row without
     lift: np.ndarray | float = 0.0  # added to each label's bias after the fit
 
     @classmethod
@@ -79,7 +82,7 @@ class Problem:
         duals = np.zeros(self.targets.shape, np.float32)
         active = np.ones(len(self.targets), np.bool_)
         random = np.random.default_rng(self.seed)
-        state = (self.targets, self.costs, weights, bias, duals, active)
+        state = (self.targets, self._aims, self.costs, weights, bias, duals, active)
         for visit in range(MAX_PASSES):
             full = visit % FULL_PASS_EVERY == 1
             order = random.permutation(rows if full else rows[active[rows]])
@@ -100,6 +103,20 @@ class Problem:
         with ThreadPoolExecutor(min(FOLDS, usable_cores())) as pool:
             list(pool.map(score, range(FOLDS)))
         return scores
+
+    @cached_property
+    def _aims(self) -> np.ndarray:
+        """The score that each likely label of a soft row is to get, from -1 to 1. The others keep the hinge.
+
+        A model that learns a teacher's doubtful rows as certain is far too sure when it meets them again.
+        """
+        if self.soft is None:
+            return np.empty((0, self.targets.shape[1]), np.float32)
+        odds = self.soft / self.soft.max(axis=1, keepdims=True)
+        likely = (odds > LEAST_ODDS) & (np.count_nonzero(odds > LEAST_ODDS, axis=1) > 1)[:, None]
+        return np.where(likely, 1 - 2 * np.log(self.soft.clip(1e-9)) / np.log(LEAST_ODDS), np.nan).astype(
+            np.float32
+        )
 
     def _start(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         labels = self.targets.shape[1]
@@ -187,6 +204,7 @@ def _descend(
     lead: int,
     rows: np.ndarray,
     targets: np.ndarray,
+    aims: np.ndarray,
     costs: np.ndarray,
     weights: np.ndarray,
     bias: np.ndarray,
@@ -214,9 +232,11 @@ def _descend(
         worst, nearest = 0.0, np.inf
         for label in range(len(bias)):
             sign = 1.0 if targets[row, label] else -1.0
-            slack = sign * (sums[label + 1] / length + bias[label]) - 1
+            hinged = len(aims) == 0 or np.isnan(aims[row, label])
+            slack = sign * (sums[label + 1] / length + bias[label] - (sign if hinged else aims[row, label]))
             curvature = 1 + BIAS_FEATURE**2 + ridge
-            change = max(-duals[row, label], -(slack + ridge * duals[row, label]) / curvature)
+            change = -(slack + ridge * duals[row, label]) / curvature
+            change = max(-duals[row, label], change) if hinged else change
             duals[row, label] += change
             steps[label + 1] = sign * change / length
             bias[label] += sign * change * BIAS_FEATURE**2

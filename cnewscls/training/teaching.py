@@ -6,9 +6,10 @@ the teachers, and measures how far their labels can be believed.
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from cnewscls.evaluation.metrics import measure, named
 from cnewscls.settings.machine import usable_cores
 from cnewscls.settings.progress import Progress
 from cnewscls.settings.training import TrainSettings
-from cnewscls.training.calibration import fit_mix
+from cnewscls.training.calibration import Mix, fit_mix, matching_temperature
 from cnewscls.training.corpus import Corpus, Origin
 from cnewscls.training.self_training import Knowledge, Labelling
 from cnewscls.training.splits import FEW_LABELS, Probe, Splits, fair_sample, folds, score_name
@@ -31,7 +32,9 @@ UNSEEN_ROWS = 1000  # of the crawl, a tenth at most, which the student does not 
 CHECKED_ROWS = 300  # of the validation rows, which the teacher is calibrated on
 FOLDS = 5
 FEW_ROWS = 10  # a named class with fewer labelled rows needs its name as a teacher too
+COMPARED_ROWS = 4000  # of the crawl, on which the teachers are compared
 AGREEMENT_ROWS = 10  # the teachers' agreement with each other counts as much as this many labelled rows
+T = TypeVar("T")
 
 
 class Taught(NamedTuple):
@@ -46,6 +49,11 @@ class Checked(NamedTuple):
 
     rows: Corpus
     scores: np.ndarray
+
+
+class Fold(NamedTuple):
+    tested: np.ndarray  # some of the labelled rows
+    labelling: Labelling  # which uses neither those nor their reprints
 
 
 def teach(
@@ -83,20 +91,27 @@ def teach(
     candidates = knowledge.read[usable[knowledge.read]]
     unseen, seen = np.array_split(candidates[: 2 * min(UNSEEN_ROWS, max(len(candidates) // 10, 1))], 2)
     usable[unseen] = False
-    lesson = Lesson(rows, Labelling(knowledge, np.arange(len(labelled)), usable))
-    taught, held = lesson.taught(), lesson.labelled(unseen)
-    logger.info("The teacher labelled %d rows of the crawl.", len(taught) + len(held))
+    labelling = Labelling(knowledge, np.arange(len(labelled)), usable)
 
-    metrics: dict[str, Any] = {}
-    tests = Checked(checked, lesson.labelling.scores[len(labelled) : first])
+    tests, folded = Checked(checked, labelling.scores[len(labelled) : first]), []
     # Examples of a topic alone cannot show how much else would be taken for it.
-    if not checked and not lesson.labelling.lacks_other and fair_sample(labelled).sum() >= FOLDS:
-        tests, metrics = _cross_validate(lesson, splits, seeds, settings.seed, progress)
+    if not checked and not labelling.lacks_other and fair_sample(labelled).sum() >= FOLDS:
+        folded = _folds(labelling, labelled, settings.seed, progress)
+    if folded:
+        tests = Checked(
+            labelled.take(np.concatenate([fold.tested for fold in folded])),
+            np.concatenate([fold.labelling.scores[fold.tested] for fold in folded]),
+        )
+    lesson = Lesson(rows, labelling, _calibration(labelling, tests))
+    metrics = {}
+    if folded and not splits.val:
+        metrics["validation"] = _cross_validate(lesson, folded, splits, seeds, progress)
+    held, both = lesson.labelled(unseen), np.concatenate([unseen, seen])
     # A student is surer of the rows that it has learnt, and it will be used on both kinds.
-    both = np.concatenate([unseen, seen])
-    probe = Probe(rows.take(both), _probabilities(lesson.labelling, tests, both))
-    splits = dataclasses.replace(splits, val=splits.val or held, crawl_probe=probe).with_rows(taught)
-    return Taught(dataclasses.replace(splits, train=Corpus.join([splits.train, held])), held, metrics, used)
+    probe = Probe(rows.take(both), lesson.probabilities(both))
+    taught = lesson.added_to(dataclasses.replace(splits, val=splits.val or held, crawl_probe=probe), unseen)
+    logger.info("The teacher labelled %d rows of the crawl.", len(taught.train) - len(splits.train))
+    return Taught(taught, held, metrics, used)
 
 
 @dataclass(frozen=True)
@@ -105,14 +120,27 @@ class Lesson:
 
     rows: Corpus
     labelling: Labelling
+    mix: Mix  # calibrates its scores
 
     def labelled(self, places: np.ndarray) -> Corpus:
         labels = self.labelling.knowledge.task.labels
         chosen = self.labelling.decide(self.labelling.scores)[places, : len(labels)]
         return Corpus.of(self.rows.texts.take(places), named(labels, chosen), Origin.TEACHER)
 
-    def taught(self) -> Corpus:
-        return self.labelled(self.labelling.worth_learning())
+    def probabilities(self, places: np.ndarray) -> np.ndarray:
+        task = self.labelling.knowledge.task
+        return task.probabilities(self.mix(self.labelling.scores[places, : len(task.labels)]))
+
+    def added_to(self, splits: Splits, unseen: np.ndarray) -> Splits:
+        """The `unseen` rows are held out."""
+        taught, own = self.labelling.worth_learning(), len(splits.train)
+        places, soft = np.concatenate([taught, unseen]), None
+        if not splits.task.multi_label:
+            soft = np.pad(self.probabilities(places), ((own, 0), (0, 0)), constant_values=np.nan)
+        train = Corpus.join([splits.train, self.labelled(places)])
+        return dataclasses.replace(
+            splits, train=train, rows=np.append(splits.rows, own + np.arange(len(taught))), soft=soft
+        )
 
 
 def _unlabelled_rows(crawl: Corpus, splits: Splits, path: str) -> np.ndarray:
@@ -173,65 +201,76 @@ def _encoder(settings: TrainSettings, names: dict[str, str], splits: Splits, pro
     return Encoder(encoder, [meanings.get(label, "") for label in task.labels], tokens, progress)
 
 
+def _folds(labelling: Labelling, labelled: Corpus, seed: int, progress: Progress) -> list[Fold]:
+    """Label the crawl again without each fold of the labelled rows."""
+    fair, story = np.flatnonzero(fair_sample(labelled)), labelled.facts["story"]
+    fold = folds(labelling.knowledge.targets[fair], story[fair], FOLDS, seed)
+
+    def without(held: int) -> Fold:
+        rest = dataclasses.replace(
+            labelling, seeds=np.flatnonzero(~np.isin(story, story[fair[fold == held]]))
+        )
+        rest.scores  # noqa: B018  # they are worked out on this thread
+        return Fold(fair[fold == held], rest)
+
+    # With a single story, nothing would be left to learn from.
+    return _each("Cross-validating the teacher", without, np.unique(fold), progress) if fold.any() else []
+
+
 def _cross_validate(
-    lesson: Lesson, splits: Splits, seeds: np.ndarray, seed: int, progress: Progress
-) -> tuple[Checked, dict[str, Any]]:
-    """Label the crawl again without each fold of the labelled rows.
+    lesson: Lesson, folded: list[Fold], splits: Splits, seeds: np.ndarray, progress: Progress
+) -> dict[str, Any]:
+    """The metrics of n-gram students whose teachers never saw the labels that they are tested on."""
+    task = splits.task
 
-    Where there are no validation rows, an n-gram student of each fold gives the model its score too.
-    """
-    task, labelled = splits.task, splits.train.take(seeds)
-    fair = np.flatnonzero(fair_sample(labelled))
-    tested, fold = labelled.take(fair), np.full(len(seeds), -1)
-    targets = task.encode(tested.labels)
-    fold[fair] = folds(targets, tested.facts["story"], FOLDS, seed)
-    scores = np.zeros((len(seeds), lesson.labelling.scores.shape[1]), np.float32)
-    logits = np.zeros((len(seeds), len(task.labels)), np.float32)
+    def student_logits(fold: Fold) -> np.ndarray:
+        own = np.setdiff1d(splits.rows, np.delete(seeds, fold.labelling.seeds))
+        its = Lesson(lesson.rows, fold.labelling, lesson.mix).added_to(
+            dataclasses.replace(splits, rows=own), own[:0]
+        )
+        problem = Problem.usual(its.train, task.encode(its.train.labels), its.train.weights)
+        return (
+            dataclasses.replace(problem, soft=its.soft)
+            .fit(its.rows)
+            .score(its.train.texts, seeds[fold.tested])[0]
+        )
 
-    def run(held: int) -> None:
-        out = np.isin(labelled.facts["story"], labelled.facts["story"][fold == held])
-        if out.all() or not out.any():
-            return
-        rest = dataclasses.replace(lesson.labelling, seeds=np.flatnonzero(~out))
-        scores[out] = rest.scores[np.flatnonzero(out)]
-        if not splits.val:
-            own = splits.train.take(np.setdiff1d(splits.rows, seeds[out]))
-            rows = Corpus.join([own, Lesson(lesson.rows, rest).taught()])
-            student = Problem.usual(rows, task.encode(rows.labels), rows.weights).fit(np.arange(len(rows)))
-            logits[out] = student.score(labelled.texts, np.flatnonzero(out))[0]
-
-    progress("Cross-validating", 0)
-    with ThreadPoolExecutor(min(FOLDS, usable_cores())) as pool:
-        for done, _ in enumerate(pool.map(run, range(FOLDS)), 1):
-            progress("Cross-validating", done / FOLDS)
-    checked = Checked(tested, scores[fair])
-    if splits.val:
-        return checked, {}
+    logits = np.concatenate(_each("Cross-validating a student", student_logits, folded, progress))
+    tested = splits.train.take(seeds[np.concatenate([fold.tested for fold in folded])])
     name, weights = score_name(tested), tested.facts["stands_for"]
-    probabilities = task.probabilities(fit_mix(task, [logits[fair]], targets, weights)(logits[fair]))
+    probabilities = task.probabilities(fit_mix(task, [logits], task.encode(tested.labels), weights)(logits))
     metrics = measure(tested.labels, probabilities, task, weights=weights, score_name=name)
     logger.info("Cross-validated %s: %.4f on %d rows.", name, metrics[name], len(tested))
-    return checked, {"validation": metrics | {"cross_validation": {"folds": FOLDS}}}
+    return metrics | {"cross_validation": {"folds": len(folded)}}
 
 
-def _probabilities(labelling: Labelling, checked: Checked, rows: np.ndarray) -> np.ndarray:
-    """The teacher's scores for these rows, calibrated.
+def _each(title: str, work: Callable[[Any], T], items: Any, progress: Progress) -> list[T]:
+    results = []
+    progress(title, 0)
+    with ThreadPoolExecutor(min(FOLDS, usable_cores())) as pool:
+        for result in pool.map(work, items):
+            results.append(result)
+            progress(title, len(results) / len(items))
+    return results
 
-    Besides the checked rows, the measure is how often the final labels agree with the first opinion, which
-    the teachers gave before self-training. Without labelled rows it is the only measure.
+
+def _calibration(labelling: Labelling, checked: Checked) -> Mix:
+    """From the checked rows, and from the teachers' agreement, which without such rows is the only measure.
+
+    A row of the crawl counts as right if it has the same label in the first opinion, after self-training,
+    and from an n-gram model that has learnt only other rows.
     """
-    task, read = labelling.knowledge.task, labelling.knowledge.read
-    opinion = labelling.decide(labelling.first_scores)[np.searchsorted(read, rows), : len(task.labels)]
-    weights = checked.rows.facts["stands_for"]
-    mix = fit_mix(
-        task,
-        [np.concatenate([checked.scores, labelling.scores[rows]])[:, : len(task.labels)]],
-        np.concatenate([task.encode(checked.rows.labels), opinion]),
-        np.concatenate(
-            [
-                weights * len(weights) / max(weights.sum(), 1e-9),
-                np.full(len(rows), AGREEMENT_ROWS / len(rows)),
-            ]
-        ),
-    )
-    return task.probabilities(mix(labelling.scores[rows, : len(task.labels)]))
+    known, task = labelling.knowledge, labelling.knowledge.task
+    places = np.flatnonzero(labelling.usable[known.read])[:COMPARED_ROWS]
+    rows, final = known.read[places], labelling.decide(labelling.scores)
+    first = labelling.decide(labelling.first_scores)[places]
+    own = checked.rows.facts["stands_for"]
+    weights = np.append(own * len(own) / max(own.sum(), 1e-9), np.full(len(rows), AGREEMENT_ROWS / len(rows)))
+    scores = np.concatenate([checked.scores, labelling.scores[rows]])[:, : len(task.labels)]
+    targets = task.encode(checked.rows.labels)
+    if task.multi_label:
+        return fit_mix(task, [scores], np.concatenate([targets, first[:, :-1]]), weights)
+    by_ngrams = Problem.usual(known.rows, final, known.rows.weights).out_of_fold(rows, np.arange(len(final)))
+    agreed = (first & final[rows])[np.arange(len(rows)), by_ngrams.argmax(axis=1)]
+    right = np.append(task.right(checked.scores, targets), agreed)
+    return Mix([1 / matching_temperature(scores, right, weights)], 0.0)

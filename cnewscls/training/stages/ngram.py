@@ -91,6 +91,7 @@ def fit(job: Job, teacher: Fitted | None) -> Fitted:
     problem = Problem.of(
         job.splits.train.texts, job.targets, job.weights, job.recipe, job.settings.seed, start
     )
+    problem = dataclasses.replace(problem, soft=job.splits.soft)
     model = problem.fit(job.splits.rows)
     if (factor := _cost_factor(job, problem, model)) != 1:
         logger.info("The n-gram model is clearly better with the cost %g.", factor * job.recipe.ngram_cost)
