@@ -76,9 +76,7 @@ class TrainSettings(LabelOptions, SegmenterOptions):
     embedding_dim: int | None = setting(
         None, "The embedding size.  [default: 64 or more, or that of --vectors]", low=1
     )
-    hidden_size: int | None = setting(
-        None, "The state size of each direction.  [default: 64; 32 in a cascade]", low=1
-    )
+    hidden_size: int | None = setting(None, "The state size of each direction." + BY_DATA, low=1)
     stride: int | None = setting(
         None, "Add up this many words' embeddings for each recurrent step." + BY_DATA, low=1, high=16
     )

@@ -59,6 +59,7 @@ def most_validation_rows(settings: TrainSettings, sample: Corpus) -> int:
 def make_recipe(settings: TrainSettings, train: Corpus, labels: int) -> Recipe:
     short, rows = train.short, len(train)
     few_articles = not short and rows < FEW_ROWS
+    strided = settings.arch == "textrnn-att" and not short and not few_articles and settings.stride != 1
     # Articles score as well from a table that fits the processor's cache, which matters where it is served.
     bits = 18 if "ngram" in settings.stages and not short else 20
     most_bits = min(bits, (MAX_TABLE_CELLS // table_width(labels)).bit_length() - 1)
@@ -71,17 +72,18 @@ def make_recipe(settings: TrainSettings, train: Corpus, labels: int) -> Recipe:
         short=short,
         ngram_bits=min(most_bits, max(12, int(train.sizes.sum()).bit_length())),
         ngram_lead=(0 if settings.multi_label else 4) if short else 32,
-        ngram_cost=0.7 if short and not settings.multi_label else 3.0,
+        # A smoother fit of a teacher's articles is as accurate, and no surer of them than of new ones.
+        ngram_cost=3.0 if settings.multi_label else 0.7 if short else 0.3 if settings.unlabelled else 3.0,
         network_share=0.15 if encoder else 0.1 if short else 0.02,
         # Each label needs a column of its own, for the teacher's weights, to be learnt from few rows.
         embedding_dim=max(64, 8 * math.ceil(labels / 4)) if settings.multi_label and labels <= 128 else 64,
-        hidden_size=32 if settings.cascade else 64,
-        stride=1,
+        hidden_size=32 if settings.cascade or strided else 64,
+        stride=4 if strided else 1,
         max_chars=chars,
         max_tokens=chars,
         min_count=3 if rows > 1000 else 2,
-        window=512 if few_articles else 64,
-        distill=0.9 if few_articles else 0.5,
+        window=512 if few_articles else 128 if strided else 64,
+        distill=0.9 if few_articles else 0.7 if strided else 0.5,
         dropout=0.1 if encoder else 0.2 if short else 0.0,
         learning_rate=0.002 if settings.init_from else 0.01,
         batch_size=min(256 if short else 64, max(8, 2 ** int(math.log2(max(rows // 64, 1))))),

@@ -20,6 +20,7 @@ from cnewscls.settings.progress import Progress
 from cnewscls.settings.training import TrainSettings
 from cnewscls.training.calibration import Mix, fit_mix, matching_temperature
 from cnewscls.training.corpus import Corpus, Origin
+from cnewscls.training.recipe import make_recipe
 from cnewscls.training.self_training import Knowledge, Labelling
 from cnewscls.training.splits import FEW_LABELS, Probe, Splits, fair_sample, folds, score_name
 from cnewscls.training.svm import Problem
@@ -105,7 +106,7 @@ def teach(
     lesson = Lesson(rows, labelling, _calibration(labelling, tests))
     metrics = {}
     if folded and not splits.val:
-        metrics["validation"] = _cross_validate(lesson, folded, splits, seeds, progress)
+        metrics["validation"] = _cross_validate(settings, lesson, folded, splits, seeds, progress)
     held, both = lesson.labelled(unseen), np.concatenate([unseen, seen])
     # A student is surer of the rows that it has learnt, and it will be used on both kinds.
     probe = Probe(rows.take(both), lesson.probabilities(both))
@@ -218,7 +219,12 @@ def _folds(labelling: Labelling, labelled: Corpus, seed: int, progress: Progress
 
 
 def _cross_validate(
-    lesson: Lesson, folded: list[Fold], splits: Splits, seeds: np.ndarray, progress: Progress
+    settings: TrainSettings,
+    lesson: Lesson,
+    folded: list[Fold],
+    splits: Splits,
+    seeds: np.ndarray,
+    progress: Progress,
 ) -> dict[str, Any]:
     """The metrics of n-gram students whose teachers never saw the labels that they are tested on."""
     task = splits.task
@@ -228,7 +234,10 @@ def _cross_validate(
         its = Lesson(lesson.rows, fold.labelling, lesson.mix).added_to(
             dataclasses.replace(splits, rows=own), own[:0]
         )
-        problem = Problem.usual(its.train, task.encode(its.train.labels), its.train.weights)
+        recipe = make_recipe(settings, its.train, len(task.labels))
+        problem = Problem.of(
+            its.train.texts, task.encode(its.train.labels), its.train.weights, recipe, seed=0
+        )
         return (
             dataclasses.replace(problem, soft=its.soft)
             .fit(its.rows)
