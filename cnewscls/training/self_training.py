@@ -20,10 +20,10 @@ from cnewscls.training.svm import Problem
 from cnewscls.training.teachers import Evidence
 
 ROUNDS = 4
-SURE_SHARE = 0.8  # of each class's rows, which self-training learns from
-KEPT_SHARE = 0.95  # of each class's rows, which the student learns from
+SURE_SHARE = 0.5  # of each class's rows, which self-training learns from
+KEPT_SHARE, SEVERAL_KEPT_SHARE = 0.95, 0.8  # of each class's rows, which the student learns from
 SEED_SHARE = 0.3  # the labelled rows together count this much, against all self-labelled ones
-ANCHOR, NAMES_ANCHOR = 0.5, 0.15  # how much of the first scores each round keeps, which stops it drifting
+ANCHOR = 0.5  # how much of the first scores each round keeps, which stops it drifting
 TOPICS_ANCHOR, TOPICS_SURE_SHARE = 0.35, 0.9  # with topics alone, only the n-gram rounds leave any row out
 NGRAM_WEIGHT = 0.5
 PRIOR_ROWS = 2  # what the teachers know of a class counts as much as this many of its labelled rows
@@ -114,9 +114,7 @@ class Labelling:
         """For all rows, read or not."""
         known, read = self.knowledge, self.knowledge.read
         first = scores = self.first_scores
-        anchor, share = TOPICS_ANCHOR, 1.0
-        if known.encoded:
-            anchor, share = ANCHOR if len(self.seeds) else NAMES_ANCHOR, SURE_SHARE
+        anchor, share = (ANCHOR, SURE_SHARE) if known.encoded else (TOPICS_ANCHOR, 1.0)
         for _ in range(ROUNDS):
             sure = self.surest(scores, share) & self.usable[read]
             scores = self._regression(self.decide(scores), sure, BALANCE if len(self.seeds) else 0)
@@ -158,7 +156,7 @@ class Labelling:
     def worth_learning(self) -> np.ndarray:
         """From topics alone even an unsure row is worth it, unless it may lack a second label."""
         known = self.knowledge
-        share = KEPT_SHARE if known.encoded else SURE_SHARE if known.task.multi_label else 1
+        share = KEPT_SHARE if known.encoded else SEVERAL_KEPT_SHARE if known.task.multi_label else 1
         return np.flatnonzero(self.usable & self.surest(self.scores, share))
 
     @cached_property

@@ -32,7 +32,7 @@ SHRINK_MARGIN = 0.1  # a row this far beyond every margin leaves the active set 
 FULL_PASS_EVERY = 4
 ROWS_A_CALL = 20_000  # Ctrl-C is noticed between calls
 FOLDS = 4
-LEAST_ODDS = 0.02  # against the best label; the two margins are this far apart
+LEAST_ODDS = 0.1  # against the best label; the two margins are this far apart
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@
 `annotate` has no seed, so each draw leaves another twentieth of the crawl out.
 """
 
-import argparse
 import csv
 import random
 import resource
@@ -17,7 +16,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from datasets import find, print_table, read, run
+from datasets import find, parts_to_run, print_table, read, run
 
 import cnewscls
 from cnewscls.annotating.question import TEXT_CHARS
@@ -142,13 +141,7 @@ PARTS = {part.__name__: part for part in (chinanews, headlines, topic, million)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--draws", type=int, default=3)
-    args = parser.parse_args()
+    args = parts_to_run(__doc__, PARTS)
     for part in args.parts:
         with tempfile.TemporaryDirectory() as folder:
             rows = PARTS[part](args.data, args.draws, Path(folder))

@@ -1,12 +1,13 @@
 """The benchmarks' data, and the models trained on it, which are kept in runs/ and trained only once."""
 
+import argparse
 import json
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -105,3 +106,15 @@ def print_table(rows: list[list[str]]) -> None:
     for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
         print("| " + " | ".join(row) + " |")
     print()
+
+
+def parts_to_run(description: str, parts: Collection[str]) -> argparse.Namespace:
+    """The command line of a benchmark with several `parts`, each of which takes `data` and `draws`."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--draws", type=int, default=3)
+    RUNS.mkdir(parents=True, exist_ok=True)
+    return parser.parse_args()

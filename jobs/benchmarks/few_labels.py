@@ -5,14 +5,13 @@
 What is already in runs/benchmarks is not trained again, and no text is encoded twice.
 """
 
-import argparse
 import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
 
-from datasets import RUNS, find, model, print_table, read, run, trained, write
+from datasets import RUNS, find, model, parts_to_run, print_table, read, run, trained, write
 
 from cnewscls.bundle import read_manifest
 from cnewscls.settings.training import DEFAULT_ENCODER
@@ -70,26 +69,30 @@ def network(data: Path, draws: int) -> Rows:
         yield [f"{name}, 10 a class, the first draw, the default network", *accuracies([folder])]
 
 
-def fewclue(data: Path, draws: int) -> Rows:
+def fewclue(data: Path, arch: str) -> Rows:
     def file(name: str) -> Path:
         return min(data.glob(f"fewclue/{name}.txt*"))
 
     budget = RUNS / "fewclue.toml"
     budget.write_text("encoder_tokens = 150_000\n")
-    for arch, more in (("ngram", ()), ("encoder", ("--config", budget))):
-        flags = ("--unlabelled", file("unlabelled"), "--test", file("test"), "--arch", arch, *ENCODER, *more)
-        folders = [
-            trained(
-                f"fewclue-{arch}-{draw}",
-                "--train",
-                file(f"train_{draw}"),
-                "--val",
-                file(f"dev_{draw}"),
-                *flags,
-            )
-            for draw in range(5)
-        ]
-        yield [f"FewCLUE TNEWS, its five draws, --arch {arch}", *accuracies(folders)]
+    flags = (
+        "--unlabelled",
+        file("unlabelled"),
+        "--test",
+        file("test"),
+        "--arch",
+        arch,
+        "--config",
+        budget,
+        *ENCODER,
+    )
+    folders = [
+        trained(
+            f"fewclue-{arch}-{draw}", "--train", file(f"train_{draw}"), "--val", file(f"dev_{draw}"), *flags
+        )
+        for draw in range(5)
+    ]
+    yield [f"FewCLUE TNEWS, its five draws, --arch {arch}", *accuracies(folders)]
 
 
 def corrections(data: Path, draws: int) -> Rows:
@@ -133,20 +136,14 @@ PARTS = {
     "cnews": lambda data, draws: taught(data, "cnews", draws),
     "topics": topics,
     "network": network,
-    "fewclue": fewclue,
+    "fewclue": lambda data, draws: fewclue(data, "ngram"),
+    "fewclue-encoder": lambda data, draws: fewclue(data, "encoder"),
     "corrections": corrections,
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--draws", type=int, default=3)
-    args = parser.parse_args()
-    RUNS.mkdir(parents=True, exist_ok=True)
+    args = parts_to_run(__doc__, PARTS)
     for part in args.parts:
         print_table([[part, "Validation, %", "Test, %", "Each draw"], *PARTS[part](args.data, args.draws)])
 

@@ -17,7 +17,7 @@ from cnewscls import Classifier
 SYSTEMS = ("textrnn-att", "cascade")
 THRESHOLDS = (0.8, 0.9, 0.99)
 NEW_ROWS = 400
-BANNER = "打开本站应用，海量资讯尽在掌握。现已上架各大手机应用商店，扫码即可免费安装，注册后还能在电脑和平板上接着读。"
+BANNER = "打开本站应用，海量资讯尽在掌握。各大手机应用商店均可免费安装，注册后还能在电脑上接着读。"
 STYLE = '<p style="margin:0 0 1em;font-family:Arial,sans-serif;font-size:16px;text-indent:2em"><span>'
 
 
@@ -59,7 +59,7 @@ def measure(data: Path, system: str, banner: str) -> dict[str, str]:
     folder = model(data, "cnews", system)
     classifier, (gold, texts) = Classifier.load(folder), read(find(data, "cnews", "test"))
     found = {
-        f"{name} test file, accuracy": accuracy(classifier, gold, copy)
+        f"{name}: accuracy on the test file": accuracy(classifier, gold, copy)
         for name, copy in copies(texts, banner).items()
     }
     limits = " / ".join(map(str, THRESHOLDS))

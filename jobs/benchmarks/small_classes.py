@@ -1,11 +1,10 @@
 """Whether teaching keeps small classes, and whether a taught model's confidence can be believed.
 
-    python jobs/benchmarks/small_classes.py DATA [--sets headlines cctv ...] [--draws 3]
+    python jobs/benchmarks/small_classes.py DATA [--parts headlines cctv ...] [--draws 3]
 
 It needs the real encoder. Each feed is made unbalanced by cutting two classes to 1.5% of its crawl.
 """
 
-import argparse
 import random
 import tempfile
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from datasets import RUNS, find, print_table, read, write
+from datasets import find, parts_to_run, print_table, read, write
 
 import cnewscls
 from cnewscls.settings.training import DEFAULT_ENCODER
@@ -107,14 +106,7 @@ def left_out(data: Path, name: str) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--draws", type=int, default=3)
-    args = parser.parse_args()
-    RUNS.mkdir(parents=True, exist_ok=True)
+    args = parts_to_run(__doc__, SETS)
     header = [
         "Feed",
         "Accuracy: names; labels",
@@ -122,8 +114,8 @@ def main() -> None:
         "Too sure: names",
         "Too sure: labels",
     ]
-    print_table([header, *(names_then_labels(args.data, name, args.draws) for name in args.sets)])
-    rows = (row for name in args.sets if name in ("cctv", "chinanews") for row in left_out(args.data, name))
+    print_table([header, *(names_then_labels(args.data, name, args.draws) for name in args.parts)])
+    rows = (row for name in args.parts if name in ("cctv", "chinanews") for row in left_out(args.data, name))
     print_table([["Feed", "Class left out", "Recall without the crawl", "With it"], *rows])
 
 
