@@ -87,5 +87,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     # The job runs its own threads; a BLAS pool would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # torch's threads would spin while they wait for each other, which is ruinous if a core is busy.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault(ONNX_LOG_VARIABLE, "4")  # it prints even the errors that are then handled
     cli(prog_name="cnewscls", windows_expand_args=False)  # or click would expand a quoted glob on Windows

@@ -14,7 +14,7 @@ import cnewscls
 from cnewscls import bundle
 
 
-@pytest.fixture(params=[1, 2], ids="format-{}".format)
+@pytest.fixture(params=[1, 2, 3], ids="format-{}".format)
 def expected(request, tmp_path, monkeypatch):
     name = "format-1.tar.xz" if request.param == 1 else f"format-{request.param}/models.tar.xz"
     with tarfile.open(Path(__file__).parent / name) as archive:
@@ -48,9 +48,10 @@ def test_exporting_again_keeps_a_stored_models_hash_and_so_its_finished_outputs(
     assert bundle.read_manifest("cascade") == before
 
 
-def test_training_goes_on_from_a_stored_model_and_from_a_stored_interruption(expected):
+def test_training_goes_on_from_a_stored_model_and_from_a_stored_interruption(expected, caplog):
+    caplog.set_level("INFO", "cnewscls")
     new = cnewscls.train("train.txt", model="new", init_from="cascade", epochs=1)["validation"]
     assert new["accuracy"] > 0.5
     resumed = cnewscls.train(model="interrupted", resume=True)["validation"]
     assert resumed["accuracy"] > 2 / len(resumed["per_class"])  # twice what chance gives
-    assert "Resuming after step" in Path("interrupted/training/train.log").read_text("utf-8")
+    assert "Resuming after step" in caplog.text

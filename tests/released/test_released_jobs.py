@@ -1,6 +1,6 @@
 """Finished output folders and half-written journals, as releases left them. Never regenerate them.
 
-Format 1's were made with its model `cascade`, and format 2's with its models `several` and `early-exit`.
+Those of formats 1 and 3 were made with the model `cascade`, and format 2's with its models `several` and `early-exit`.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from cnewscls.batch.file import FINISHED
 from cnewscls.errors import InputError, OutputError
 from cnewscls.settings.fields import setting, stored
 from cnewscls.settings.scoring import ColumnOptions
+from tests.annotating.server import serving
 from tests.batch.jobs import assert_same, names_in
 
 
@@ -136,6 +137,19 @@ def test_an_older_folder_s_output_is_replaced_unasked_only_once_its_input_is_kno
 def test_an_older_folder_is_written_in_another_format_without_doubling_its_rows(second):
     assert done_and_skipped("jobs/plain", "several", output_format="jsonl", overwrite=True) == (2, 0)
     assert names_in(Path("jobs/plain")) == ["_SUCCESS", "b.jsonl", "day=1/a.jsonl"]
+
+
+def test_format_3_s_folder_journal_and_saved_answers_are_taken_up(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unpack("format-3/models", "format-3/jobs")
+    assert done_and_skipped("jobs/plain", "cascade") == (0, 2)
+    summary = cnewscls.classify("jobs/in.parquet", "jobs/out.parquet", model="cascade")
+    assert 0 < summary["resumed_rows"] < summary["rows"]
+    assert_same(*(pq.read_table(f"jobs/{name}.parquet") for name in ("out", "expected")))
+    with serving(lambda text: "体育") as server:
+        settings = {"classes": "jobs/classes.csv", "llm": "replay", "llm_url": server.url, "rows": 25}
+        assert cnewscls.annotate("train.txt", "jobs/answers.csv", **settings)["rows"] == 25
+    assert len(server.asked) == 5
 
 
 def test_a_new_option_is_stored_only_when_it_is_set():
