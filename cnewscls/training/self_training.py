@@ -20,14 +20,14 @@ from cnewscls.training.svm import Problem
 from cnewscls.training.teachers import Evidence
 
 ROUNDS = 4
-SURE_SHARE = 0.5  # of each class's rows, which self-training learns from
+SURE_SHARE = 0.65  # of each class's rows, which self-training learns from
 KEPT_SHARE, SEVERAL_KEPT_SHARE = 0.95, 0.8  # of each class's rows, which the student learns from
 SEED_SHARE = 0.3  # the labelled rows together count this much, against all self-labelled ones
 ANCHOR = 0.5  # how much of the first scores each round keeps, which stops it drifting
 TOPICS_ANCHOR, TOPICS_SURE_SHARE = 0.35, 0.9  # with topics alone, only the n-gram rounds leave any row out
 NGRAM_WEIGHT = 0.5
-PRIOR_ROWS = 2  # what the teachers know of a class counts as much as this many of its labelled rows
-BALANCE = 0.5  # a row's weight falls by this power of its class's size, or each round would shrink small ones
+PRIOR_ROWS = 3  # what the teachers know of a class counts as much as this many of its labelled rows
+BALANCE = 0.75  # a row's weight falls by this power of its class's size, or each round shrinks small ones
 SHRINKAGE = 0.01  # of the features' covariance, where a topic is told from the whole crawl
 TOPIC_SHARE = 0.08  # of the crawl, which a topic is taken to have if only its name tells it from `other`
 

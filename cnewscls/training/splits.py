@@ -58,6 +58,20 @@ class Splits:
     def score_name(self) -> str:
         return score_name(self.val)
 
+    @property
+    def weights(self) -> np.ndarray:
+        """How much each training row's errors count.
+
+        Where a few labels have taught a crawl, a small class counts as much as an average one. The student
+        would otherwise lose what the teacher had kept of it.
+        """
+        taught = self.train.origins == Origin.TEACHER
+        if self.task.multi_label or taught.all() or not taught.any():
+            return self.train.weights
+        targets = self.task.encode(self.train.labels)
+        sizes = targets.sum(axis=0)
+        return self.train.weights * np.maximum(1, sizes.mean() / np.maximum(targets @ sizes, 1))
+
     def with_rows(self, more: Corpus) -> "Splits":
         """More rows to learn from, which are never held out."""
         rows = np.concatenate([self.rows, len(self.train) + np.arange(len(more))])

@@ -235,9 +235,7 @@ def _cross_validate(
             dataclasses.replace(splits, rows=own), own[:0]
         )
         recipe = make_recipe(settings, its.train, len(task.labels))
-        problem = Problem.of(
-            its.train.texts, task.encode(its.train.labels), its.train.weights, recipe, seed=0
-        )
+        problem = Problem.of(its.train.texts, task.encode(its.train.labels), its.weights, recipe, seed=0)
         return (
             dataclasses.replace(problem, soft=its.soft)
             .fit(its.rows)

@@ -1,6 +1,7 @@
 """Finished output folders and half-written journals, as releases left them. Never regenerate them.
 
-Those of formats 1 and 3 were made with the model `cascade`, and format 2's with its models `several` and `early-exit`.
+Those of formats 1 and 3 were made with the model `cascade`, and format 2's with `several`
+and `early-exit`.
 """
 
 import dataclasses

@@ -59,9 +59,9 @@ class Job:
     @cached_property
     def weights(self) -> np.ndarray:
         """How much each training row's errors count."""
-        weights, counts = self.splits.train.weights, self.targets.sum(axis=0)
         if self.settings.class_weights != "balanced":
-            return weights
+            return self.splits.weights
+        weights, counts = self.splits.train.weights, self.targets.sum(axis=0)
         by_label = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
         labels = self.targets.sum(axis=1)
         return weights * np.where(labels, self.targets @ by_label / np.maximum(labels, 1), 1)
