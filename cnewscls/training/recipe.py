@@ -60,6 +60,8 @@ def make_recipe(settings: TrainSettings, train: Corpus, labels: int) -> Recipe:
     short, rows = train.short, len(train)
     few_articles = not short and rows < FEW_ROWS
     strided = settings.arch == "textrnn-att" and not short and not few_articles and settings.stride != 1
+    # A smoother fit of a teacher's articles is as accurate, and no surer of them than of new ones.
+    smooth = bool(settings.unlabelled) and train.mostly_taught
     # Articles score as well from a table that fits the processor's cache, which matters where it is served.
     bits = 18 if "ngram" in settings.stages and not short else 20
     most_bits = min(bits, (MAX_TABLE_CELLS // table_width(labels)).bit_length() - 1)
@@ -72,8 +74,7 @@ def make_recipe(settings: TrainSettings, train: Corpus, labels: int) -> Recipe:
         short=short,
         ngram_bits=min(most_bits, max(12, int(train.sizes.sum()).bit_length())),
         ngram_lead=(0 if settings.multi_label else 4) if short else 32,
-        # A smoother fit of a teacher's articles is as accurate, and no surer of them than of new ones.
-        ngram_cost=3.0 if settings.multi_label else 0.7 if short else 0.3 if settings.unlabelled else 3.0,
+        ngram_cost=3.0 if settings.multi_label else 0.7 if short else 0.3 if smooth else 3.0,
         network_share=0.15 if encoder else 0.1 if short else 0.02,
         # Each label needs a column of its own, for the teacher's weights, to be learnt from few rows.
         embedding_dim=max(64, 8 * math.ceil(labels / 4)) if settings.multi_label and labels <= 128 else 64,

@@ -65,8 +65,9 @@ class Splits:
         Where a few labels have taught a crawl, a small class counts as much as an average one. The student
         would otherwise lose what the teacher had kept of it.
         """
-        taught = self.train.origins == Origin.TEACHER
-        if self.task.multi_label or taught.all() or not taught.any():
+        from_names = (self.train.origins == Origin.TEACHER).all()
+        one_topic = self.task.other and len(self.task.labels) == 2
+        if from_names or one_topic or self.task.multi_label or not self.train.mostly_taught:
             return self.train.weights
         targets = self.task.encode(self.train.labels)
         sizes = targets.sum(axis=0)
