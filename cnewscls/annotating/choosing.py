@@ -18,9 +18,10 @@ from cnewscls.training.corpus import Corpus, CorpusReader, among, sample_of
 from cnewscls.training.svm import Problem
 
 POOL_ROWS = 250_000  # the most that is kept of a crawl to choose from
-RANDOM_SHARE, FEWEST_RANDOM, MOST_RANDOM = 0.1, 20, 1000
+RANDOM_SHARE, FEWEST_RANDOM, USUAL_RANDOM, MOST_RANDOM = 0.1, 20, 100, 1000
 ROUND_SHARE, SMALLEST_ROUND = 0.1, 32  # a round adds this share to the answers so far
 RARE_SHARE = 0.3  # of a round, which goes to the classes with the fewest answers
+ENOUGH_ANSWERS = 15  # for a class's further rows to be found by their margins
 ROWS_A_CALL = 20_000
 
 
@@ -86,7 +87,9 @@ class Chooser:
             return self._take(rows[:count])
         model, parts = self.model(), np.split(rows, range(ROWS_A_CALL, len(rows), ROWS_A_CALL))
         sizes = self.targets[self.labelled].sum(axis=0)
-        rare = np.argsort(sizes, kind="stable")[: min(np.count_nonzero(sizes < sizes.mean() / 2), count)]
+        rare = np.argsort(sizes, kind="stable")[
+            : min(np.count_nonzero(sizes < min(sizes.mean() / 2, ENOUGH_ANSWERS)), count)
+        ]
         found = np.concatenate([self._margins(model.score(self.rows.texts, part)[0], rare) for part in parts])
         each = int(np.ceil(RARE_SHARE * count / max(len(rare), 1)))
         sought = np.argsort(-found[:, 1:], axis=0, kind="stable")[:each].ravel()[: round(RARE_SHARE * count)]
@@ -118,4 +121,6 @@ class Chooser:
 
 def random_rows(rows: int) -> int:
     """How many of all the rows are drawn at random, for `train` to score and calibrate on."""
-    return min(MOST_RANDOM, max(round(RANDOM_SHARE * rows), min(FEWEST_RANDOM, (rows + 1) // 2)))
+    share = RANDOM_SHARE * rows
+    share = min(share, max(USUAL_RANDOM, share / 3), MOST_RANDOM)
+    return max(round(share), min(FEWEST_RANDOM, (rows + 1) // 2))

@@ -119,7 +119,10 @@ class Corpus:
 
     @property
     def weights(self) -> np.ndarray:
-        return WEIGHTS[self.origins]
+        """The default costs suit labels of weight 1, so that is what an LLM's get where they are most."""
+        labelled = self.origins != Origin.TEACHER
+        mostly_llm = 2 * np.count_nonzero(self.origins == Origin.LLM) > np.count_nonzero(labelled)
+        return WEIGHTS[self.origins] / np.where(labelled & mostly_llm, WEIGHTS[Origin.LLM], 1)
 
     @cached_property
     def digests(self) -> np.ndarray:

@@ -39,7 +39,7 @@ def table(path: Path, header: list[str], rows: list[Any]) -> Path:
 
 
 def scores(pool: Pairs, test: Pairs, classes: Path, rows: int, draw: int, examples: int = 0) -> list[Any]:
-    """The test metrics of an n-gram model of chosen rows, and of one of as many random rows.
+    """The test metrics of n-gram models: of chosen rows; of as many random rows; and of the first with the crawl.
 
     With `examples`, so many rows of the one topic are known from the start.
     """
@@ -65,16 +65,18 @@ def scores(pool: Pairs, test: Pairs, classes: Path, rows: int, draw: int, exampl
             other=other,
         )
         settings = {"classes": classes, "other": other, "test": table(folder / "test.csv", header, test)}
+        ways = [(sheet, ()), (table(folder / "random.csv", header, pool[-rows:]), ()), (sheet, crawl)]
         return [
-            cnewscls.train([path, *known], model=folder / path.stem, arch="ngram", **settings)["test"]
-            for path in (sheet, table(folder / "random.csv", header, pool[-rows:]))
+            cnewscls.train(
+                [path, *known], unlabelled=more, model=folder / str(way), arch="ngram", **settings
+            )["test"]
+            for way, (path, more) in enumerate(ways)
         ]
 
 
 def means(title: str, figures: list[list[float]]) -> list[str]:
-    chosen, at_random = zip(*figures, strict=True)
-    each = ", ".join(f"{100 * figure:.1f}" for figure in chosen)
-    return [title, f"{100 * mean(chosen):.1f}", f"{100 * mean(at_random):.1f}", each]
+    each = ", ".join(f"{100 * draw[0]:.1f}" for draw in figures)
+    return [title, *(f"{100 * mean(way):.1f}" for way in zip(*figures, strict=True)), each]
 
 
 def answers(data: Path) -> tuple[Pairs, Pairs]:
@@ -134,7 +136,13 @@ def million(data: Path, draws: int, folder: Path) -> Rows:
             server.url,
         )
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
-    yield ["Choosing 1,000 of a million headlines", f"{time.monotonic() - start:.0f} s, {peak} MB", "", ""]
+    yield [
+        "Choosing 1,000 of a million headlines",
+        f"{time.monotonic() - start:.0f} s, {peak} MB",
+        "",
+        "",
+        "",
+    ]
 
 
 PARTS = {part.__name__: part for part in (chinanews, headlines, topic, million)}
@@ -145,7 +153,7 @@ def main() -> None:
     for part in args.parts:
         with tempfile.TemporaryDirectory() as folder:
             rows = PARTS[part](args.data, args.draws, Path(folder))
-            print_table([[part, "Chosen", "At random", "Each draw"], *rows])
+            print_table([[part, "Chosen", "At random", "Chosen, with --unlabelled", "Each draw"], *rows])
 
 
 if __name__ == "__main__":
