@@ -39,7 +39,7 @@ def table(path: Path, header: list[str], rows: list[Any]) -> Path:
 
 
 def scores(pool: Pairs, test: Pairs, classes: Path, rows: int, draw: int, examples: int = 0) -> list[Any]:
-    """The test metrics of n-gram models: of chosen rows; of as many random rows; and of the first with the crawl.
+    """The test metrics of n-gram models: of chosen rows, of random ones, and of chosen ones with the crawl.
 
     With `examples`, so many rows of the one topic are known from the start.
     """
