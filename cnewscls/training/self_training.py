@@ -42,9 +42,13 @@ class Knowledge:
     features: np.ndarray
     prior: np.ndarray  # [read, classes]; NaN for a class that no teacher knows
     encoded: bool
+    # A class that the user names is in the crawl, and is sought out. One of old rows may not be there at all.
+    from_old_rows: bool
 
     @classmethod
-    def of(cls, task: Task, rows: Corpus, evidence: Sequence[Evidence], encoded: bool) -> Self:
+    def of(
+        cls, task: Task, rows: Corpus, evidence: Sequence[Evidence], encoded: bool, from_old_rows: bool
+    ) -> Self:
         read = reduce(np.intersect1d, [one.rows for one in evidence])
         features, priors = [], [np.full((len(read), len(task.labels)), np.nan, np.float32)]
         for one in evidence:
@@ -55,7 +59,7 @@ class Knowledge:
                 priors.append(one.scores[places] / max(float(np.nanstd(one.scores)), 1e-9))
         prior = np.ma.masked_invalid(priors).mean(axis=0).filled(np.nan)
         prior = np.pad(prior, ((0, 0), (0, task.multi_label)), constant_values=np.nan)
-        return cls(task, rows, read, np.hstack(features), prior, encoded)
+        return cls(task, rows, read, np.hstack(features), prior, encoded, from_old_rows)
 
     @property
     def known(self) -> np.ndarray:
@@ -73,7 +77,8 @@ class Knowledge:
     def without_labels(self) -> np.ndarray:
         """The scores that the teachers alone lead to, for the rows that were read."""
         crawl = self.rows.origins == Origin.TEACHER
-        return _standardised(Labelling(self, self.read[:0], crawl).scores[self.read])
+        alone = Labelling(self, self.read[:0], crawl)
+        return alone.first_scores if self.from_old_rows else _standardised(alone.scores[self.read])
 
     @cached_property
     def targets(self) -> np.ndarray:
@@ -115,9 +120,10 @@ class Labelling:
         known, read = self.knowledge, self.knowledge.read
         first = scores = self.first_scores
         anchor, share = (ANCHOR, SURE_SHARE) if known.encoded else (TOPICS_ANCHOR, 1.0)
+        balance = BALANCE if len(self.seeds) and not known.from_old_rows else 0
         for _ in range(ROUNDS):
             sure = self.surest(scores, share) & self.usable[read]
-            scores = self._regression(self.decide(scores), sure, BALANCE if len(self.seeds) else 0)
+            scores = self._regression(self.decide(scores), sure, balance)
             scores += anchor * first
         if known.encoded:
             spread = self._ngram_scores(scores, self.usable[read], np.arange(len(known.rows)))

@@ -85,7 +85,7 @@ def teach(
     progress("Reading the crawl", None)
     plain = without_banners(rows)
     evidence = [teacher.read(plain) for teacher in teachers]
-    knowledge = Knowledge.of(splits.task, plain, evidence, encoded)
+    knowledge = Knowledge.of(splits.task, plain, evidence, encoded, from_old_rows=bool(len(old)))
 
     progress("Labelling the crawl", None)
     usable = np.concatenate([np.zeros(first, np.bool_), fresh])
