@@ -180,7 +180,7 @@ class Labelling:
         scores = self._regression(blank, none, 1) + trust * self._ngram_scores(blank, none, known.read)
         if not known.known.any():
             return _standardised(scores)
-        own = np.where(known.known, self.counts / (self.counts + PRIOR_ROWS), 1)
+        own = np.where(known.known, self.counts**2 / (self.counts**2 + PRIOR_ROWS**2), 1)
         return _standardised(own * _standardised(scores) + (1 - own) * known.without_labels)
 
     def _against_the_crawl(self) -> np.ndarray:
