@@ -107,10 +107,10 @@ def test_several_labels_and_none_reach_the_model(desk):
     metrics = cnewscls.train(desk.sheet, multi_label=True, model=desk.folder / "model", arch="ngram")
     cnewscls.export_onnx(desk.folder / "model")
     first = {label: text for text, label in desk.gold.items()}
-    sport, housing = cnewscls.Classifier.load(desk.folder / "model").predict([first["体育"], first["房产"]])
-    assert (set(sport.labels), list(housing.labels)) == ({"体育", "娱乐"}, []) and "agreement" in metrics[
-        "validation"
-    ]
+    sport, housing = cnewscls.Classifier.load(desk.folder / "model").predict_labels(
+        [first["体育"], first["房产"]]
+    )
+    assert (set(sport), list(housing)) == ({"体育", "娱乐"}, []) and "agreement" in metrics["validation"]
 
 
 def test_a_larger_number_goes_on_and_keeps_all_that_an_editor_did(desk):

@@ -80,10 +80,10 @@ def test_corrections_label_the_new_feed_and_the_old_rows_keep_the_old_one(sample
         for verb in ("驶入", "停靠", "驶离")
         for port in ("码头", "港口", "船坞", "锚地")
     ]
-    (tmp_path / "crawl.txt").write_text("\n".join(weather[2:] + ships[2:]), "utf-8")
+    (tmp_path / "crawl.txt").write_text("\n".join(weather[4:] + ships[4:]), "utf-8")
     sheet = write_rows(
         tmp_path / "sheet.txt",
-        [*(("其他", text) for text in weather[:2]), *(("财经", text) for text in ships[:2])],
+        [*(("其他", text) for text in weather[:4]), *(("财经", text) for text in ships[:4])],
     )
     metrics = cnewscls.train(
         SAMPLE / "cnews.train.txt",
